@@ -15,35 +15,21 @@ from pydantic import (
 )
 
 from megarl.config.algorithm import AlgorithmConfig
+from megarl.config.data import DataConfig
 from megarl.config.evaluation import EvalConfig
 from megarl.config.kernels import KernelsConfig
 from megarl.config.parallel import OffloadConfig, ParallelConfig
 from megarl.config.reference import ReferenceConfig
 from megarl.config.rewards import RewardConfig
 from megarl.config.sandbox import SandboxConfig
-from megarl.config.section import Section
+from megarl.config.section import Section, Text
 from megarl.config.selection import simple_filters
 from megarl.config.slurm import SlurmConfig
-
-type Text = Annotated[str, Field(min_length=1)]
 
 
 class ModelConfig(Section):
     path: Text
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
-
-
-class DataConfig(Section):
-    train: Text | None = None  # `read_config` demands the one that a command needs
-    eval: Text | list[Text] | None = None
-
-    @property
-    def eval_files(self) -> list[str]:
-        return [self.eval] if isinstance(self.eval, str) else list(dict.fromkeys(self.eval or []))
-
-    @property
-    def files(self) -> list[str]:
-        return [self.train, *self.eval_files] if self.train else self.eval_files
 
 
 class RolloutConfig(Section):

@@ -1,6 +1,10 @@
 """The base of every part of the config."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+type Text = Annotated[str, Field(min_length=1)]
 
 
 class Section(BaseModel):
