@@ -9,9 +9,12 @@ from pydantic import ValidationError
 
 from megarl.config import packaged
 from megarl.config.explain import explain, explain_missing
+from megarl.config.options import Unquoted
 from megarl.config.schema import Config
 from megarl.config.section import Section
 from megarl.errors import UserError
+
+_UNQUOTED = "!unquoted"
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -20,7 +23,7 @@ class _TextLoader(yaml.SafeLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         tag: str = super().resolve(kind, value, implicit)
         if kind is yaml.ScalarNode and not tag.endswith((":null", ":merge")):
-            return self.DEFAULT_SCALAR_TAG
+            return _UNQUOTED if implicit[0] else self.DEFAULT_SCALAR_TAG
         return tag
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
@@ -31,6 +34,9 @@ class _TextLoader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
         return node
+
+
+_TextLoader.add_constructor(_UNQUOTED, lambda loader, node: Unquoted(node.value))
 
 
 def read_config(
@@ -96,7 +102,8 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         )
     *parents, last = key.split(".")
     try:
-        value = yaml.load(text, _TextLoader) if text == "null" or text.startswith(("[", "{")) else text
+        is_yaml = text == "null" or text.startswith(("[", "{"))
+        value = yaml.load(text, _TextLoader) if is_yaml else Unquoted(text)
     except yaml.YAMLError as error:
         raise UserError(f"Cannot read the value of {key}: {error}") from None
     node: Any = tree

@@ -1,11 +1,10 @@
 """Finds the pipeline that a config names, and runs it."""
 
 import inspect
-import json
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Any
 
+from megarl.config.options import typed
 from megarl.config.schema import RolloutConfig
 from megarl.errors import UserError
 from megarl.pipelines.episode import Episode
@@ -35,7 +34,8 @@ class Pipeline:
             name for name, parameter in signature.parameters.items() if isinstance(parameter.default, str)
         }
         self._options = {
-            name: value if name in texts else _typed(value) for name, value in config.pipeline_options.items()
+            name: value if name in texts else typed(value, str)
+            for name, value in config.pipeline_options.items()
         }
         try:
             signature.bind(None, **self._options)
@@ -52,18 +52,6 @@ class Pipeline:
                 f"not {result!r:.200}."
             )
         return [end.rollout(branch) for branch, end in enumerate(ends)]
-
-
-def _typed(value: Any) -> Any:
-    """The config's reader leaves every value as text, for a schema that these options do not have."""
-    if isinstance(value, list):
-        return list(map(_typed, value))
-    if isinstance(value, dict):
-        return {key: _typed(inner) for key, inner in value.items()}
-    with suppress(TypeError, ValueError):
-        if isinstance(parsed := json.loads(value), int | float):
-            return parsed
-    return value
 
 
 def _find(name: str) -> Callable[..., Awaitable[Any]]:
