@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from megarl.batching.packing import Segments
+from megarl.model.rope import Rotate, Turns
 
 type Attend = Callable[[Tensor, Tensor, Tensor, Segments], Tensor]
 
@@ -62,17 +63,18 @@ def _gathering_again(sources: dict[Tensor, Tensor], segments: Segments) -> saved
 
 @dataclass
 class TreeParams(PackedSeqParams):
-    """Carries the segments through Megatron's layers, and through their recomputation."""
+    """Carries the tree through Megatron's layers, and through their recomputation."""
 
     segments: Segments | None = None
+    turns: Turns | None = None
 
 
 class TreeAttention(torch.nn.Module):
     """Under context parallelism, ranks swap their slices of the tokens for slices of the heads, and back."""
 
-    def __init__(self, attend: Attend, context: dist.ProcessGroup, **unused: Any) -> None:
+    def __init__(self, attend: Attend, rotate: Rotate, context: dist.ProcessGroup, **unused: Any) -> None:
         super().__init__()
-        self._attend, self._context = attend, context
+        self._attend, self._rotate, self._context = attend, rotate, context
 
     def forward(
         self,
@@ -84,9 +86,10 @@ class TreeAttention(torch.nn.Module):
         **unused: Any,
     ) -> Tensor:
         """Shapes are [tokens, 1, heads, width]."""
-        ranks, segments = self._context.size(), packed_seq_params.segments
-        assert segments is not None
-        query, key, value = (self._by_heads(tensor.squeeze(1)) for tensor in (query, key, value))
+        ranks, segments, turns = self._context.size(), packed_seq_params.segments, packed_seq_params.turns
+        assert segments is not None and turns is not None
+        query, key = (self._by_heads(self._rotate(tensor.squeeze(1), *turns)) for tensor in (query, key))
+        value = self._by_heads(value.squeeze(1))
         out = tree_attention(query, key, value, segments, self._attend)
         if ranks > 1:
             out = all_to_all(self._context, out).unflatten(0, (ranks, -1)).transpose(0, 1)

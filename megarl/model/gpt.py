@@ -8,12 +8,12 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from megarl.batching.packing import MicroBatch
 from megarl.config.parallel import ParallelConfig
 from megarl.model.attention import TreeParams
 from megarl.model.layers import block_spec, plain_name, transformer_config
+from megarl.model.rope import Turns, rope_frequencies
 from megarl.platform.stack import Stack
 from megarl.runtime.world import World
 from megarl.weights.load import load_shards
@@ -70,8 +70,7 @@ class PackedGPT(GPTModel):
             pre_process=stage == 0,
             post_process=stage == chunks * pipeline.size() - 1,
             share_embeddings_and_output_weights=source.config.tie_word_embeddings,
-            # Megatron's RoPE counts along the packed row and ignores position ids, so `forward` supplies it.
-            position_embedding_type="none",
+            position_embedding_type="none",  # TreeAttention applies RoPE
             vp_stage=virtual_stage,
         )
         self._world = world
@@ -80,16 +79,16 @@ class PackedGPT(GPTModel):
             # Whole on every rank of its stage. At zero it leaves the policy alone until it has learned.
             self.value_weight = torch.nn.Parameter(torch.zeros(1, config.hidden_size))
         self.to(world.device, source.dtype)
-        self._rope_frequencies = _rope_frequencies(source.config).to(world.device)  # FP32, so not a buffer
+        self._rope_frequencies = rope_frequencies(source.config).to(world.device)  # FP32, so not a buffer
 
     def forward(self, batch: MicroBatch) -> Tensor:
         """The next stage's input, or on the last stage a hidden state for each of `targets.places`."""
         context = self._world.context_group
         ids, positions = (row.chunk(context.size())[context.rank()] for row in (batch.ids, batch.positions))
         embedded = self.embedding(ids[None], positions[None]) if self.pre_process else None
-        angles = (positions[:, None] * self._rope_frequencies).repeat(1, 2)[:, None, None]
-        tree = TreeParams(qkv_format="sbhd", segments=batch.segments)
-        hidden = self.decoder(embedded, attention_mask=None, rotary_pos_emb=angles, packed_seq_params=tree)
+        turns = Turns.at(positions, self._rope_frequencies)
+        tree = TreeParams(qkv_format="sbhd", segments=batch.segments, turns=turns)
+        hidden = self.decoder(embedded, attention_mask=None, packed_seq_params=tree)
         if not self.post_process:
             return hidden
         # Every rank gets the whole row, and on the way back takes its own tokens' part of the whole gradient.
@@ -127,10 +126,3 @@ class PackedGPT(GPTModel):
             )
 
         return {table_name(name): shard for name, shard in self.named_parameters() if name != "value_weight"}
-
-
-def _rope_frequencies(config: Any) -> Tensor:
-    rope = config.rope_parameters
-    if rope["rope_type"] != "default":
-        return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)[0]
-    return 1.0 / rope["rope_theta"] ** (torch.arange(0, config.head_dim, 2) / config.head_dim)

@@ -3,11 +3,11 @@
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -28,6 +28,17 @@ class Stack:
     apex: bool  # whether its fusion of the weight gradient's matmul and accumulation is to be used
     description: str
     unchosen: tuple[str, ...]  # the modules of the libraries that are not to be used
+    compiles: bool  # whether Triton can build kernels for a GPU
+
+    def fused[F: Callable[..., Any]](self, function: F) -> F:
+        """For a few operations in a row on a number of tokens that varies."""
+        return cast(F, _compiled(function)) if self.compiles else function
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    # Timing several versions of a kernel would choose another order of sums on another day.
+    return torch.compile(function, options={"deterministic": True})
 
 
 @dataclass(frozen=True)
@@ -88,7 +99,8 @@ def choose_stack(config: KernelsConfig, device: torch.device, dtype: torch.dtype
     if not flash or flash.title == _LIBRARIES["flash3"].title:
         unchosen.append("flash_attn")  # the package of versions 2 and 4
     softmax = head.entry if head else TorchSoftmax
-    return Stack(attend, softmax, bool(layers), bool(apex), description, tuple(unchosen))
+    compiles = bool(head) and device.type == "cuda"
+    return Stack(attend, softmax, bool(layers), bool(apex), description, tuple(unchosen), compiles)
 
 
 @dataclass(frozen=True)
