@@ -10,6 +10,7 @@ from torch import Tensor
 
 _CPU_VOCABULARY_BLOCK = 2048  # rows of the head that stay in cache once widened to FP32
 _ROWS_WORTH_WIDENING = 3
+_FEW_ROWS = 128  # up to here, MKL is about twice as fast with the weight on the left
 
 
 @contextmanager
@@ -34,8 +35,17 @@ def fp32_logits(hidden: Tensor, weight: Tensor) -> Tensor:
     blocks = zip(weight.split(_CPU_VOCABULARY_BLOCK), logits.split(_CPU_VOCABULARY_BLOCK, dim=1), strict=True)
     with _bf16_products_on_cpu():
         for rows, out in blocks:
-            torch.mm(wide, rows.float().T, out=out)
+            _wide_product(wide, rows.float().T, out)
     return logits
+
+
+def _wide_product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
+    """Through the form of `mm` that has `out`, which is another operator and stays torch's own."""
+    if len(left) <= _FEW_ROWS:
+        return out.copy_(torch.mm(right.T, left.T, out=left.new_empty(0)).T)
+    if out.dtype == left.dtype:
+        return torch.mm(left, right, out=out)
+    return out.copy_(torch.mm(left, right, out=left.new_empty(0)))
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -66,19 +76,23 @@ def widen_bf16_products_on_cpu() -> torch.library.Library:
     """
 
     def product(left: Tensor, right: Tensor) -> Tensor:
-        widen = left.dtype == right.dtype == torch.bfloat16 and len(left) >= _ROWS_WORTH_WIDENING
-        factors = (left.float(), right.float()) if widen else (left, right)
-        # The form with `out` is another operator, which is still torch's own.
-        return torch.mm(*factors, out=factors[0].new_empty(0)).to(left.dtype)
+        if left.dtype == right.dtype == torch.bfloat16 and len(left) >= _ROWS_WORTH_WIDENING:
+            return _wide_product(left.float(), right.float(), left.new_empty(len(left), right.shape[1]))
+        return torch.mm(left, right, out=left.new_empty(0))
 
     library = torch.library.Library("aten", "IMPL")
     library.impl("mm", product, "CPU")
     return library
 
 
+def attention_dtype(query: Tensor) -> torch.dtype:
+    """A CPU that lacks BF16 attends five times faster in FP32."""
+    return torch.float32 if query.dtype == torch.bfloat16 and cpu_lacks_bf16() else query.dtype
+
+
 def suffix_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
     """Causal attention of a sequence's last tokens over all of it. Shapes are [tokens, heads, width]."""
-    if query.is_cpu and query.dtype == torch.bfloat16 and cpu_lacks_bf16():  # five times faster there
+    if attention_dtype(query) != query.dtype:
         return suffix_attention(query.float(), key.float(), value.float(), scale).bfloat16()
     queries, keys = len(query), len(key)
     # `is_causal` aligns the first query with the first key, which is right only for a whole sequence.

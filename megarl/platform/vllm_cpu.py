@@ -11,57 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megarl.platform.kernels import fp32_logits, suffix_attention
+from megarl.platform.kernels import fp32_logits
+from megarl.platform.vllm_cpu_attention import BLOCK_TOKENS, attend, write_cache
 from megarl.platform.vllm_cpu_batch import OPERATORS
-
-
-def _by_slot(cache: Tensor) -> Tensor:
-    """A layer's cache as [blocks, slots, 2, heads, width]. Nothing else reads it, so any order will do."""
-    blocks, heads, slots, two_widths = cache.shape
-    return cache.view(blocks, slots, 2, heads, two_widths // 2)
-
-
-def _write_cache(backend: Any, layer: Any, key: Tensor, value: Tensor, cache: Tensor, slots: Tensor) -> None:
-    _by_slot(cache).flatten(0, 1)[slots] = torch.stack([key, value], dim=1)[: len(slots)]
-
-
-def _attend(
-    backend: Any,
-    layer: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    cache: Tensor,
-    batch: Any,
-    output: Tensor,
-    **unused: Any,
-) -> Tensor:
-    if batch is None:  # a warm-up pass
-        return output
-    cache = _by_slot(cache)
-    slots = cache.shape[1]
-
-    def history(requests: Tensor, length: int) -> tuple[Tensor, ...]:
-        blocks = batch.block_table[requests, : -(-length // slots)]
-        gathered = cache.index_select(0, blocks.flatten()).view(len(requests), -1, *cache.shape[2:])
-        return gathered[:, :length].unbind(2)
-
-    offsets = batch.query_start_loc
-    is_decoding = offsets.diff() == 1
-    for request in (~is_decoding).nonzero():
-        tokens = slice(offsets[request], offsets[request + 1])
-        keys, values = history(request, int(batch.seq_lens[request]))
-        output[tokens] = suffix_attention(query[tokens], keys[0], values[0], backend.scale)
-    if is_decoding.any():
-        requests = is_decoding.nonzero()[:, 0]
-        rows, lengths = offsets[requests], batch.seq_lens[requests]
-        keys, values = (tensor.transpose(1, 2) for tensor in history(requests, int(lengths.max())))
-        visible = torch.arange(keys.shape[2]) < lengths[:, None, None, None]
-        # The query heads that share a key head go in as its several queries, which is far faster than GQA.
-        queries = query[rows].unflatten(1, (keys.shape[1], -1))
-        attended = F.scaled_dot_product_attention(queries, keys, values, visible, scale=backend.scale)
-        output[rows] = attended.flatten(1, 2)
-    return output
 
 
 def _apply_head(processor: Any, head: Any, hidden: Tensor, bias: None) -> Tensor:
@@ -113,7 +65,8 @@ def install() -> None:
     topk_topp_sampler.HAS_TRITON = False
     topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
     CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda cls: [])  # empty means any
-    CPUAttentionBackendImpl.do_kv_cache_update = _write_cache
-    CPUAttentionBackendImpl.forward = _attend
+    CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *unused: [BLOCK_TOKENS])
+    CPUAttentionBackendImpl.do_kv_cache_update = write_cache
+    CPUAttentionBackendImpl.forward = attend
     CPUUnquantizedExperts._pad_moe_intermediate = lambda experts, layer: None  # a reload could not undo it
     LogitsProcessor._apply_head = _apply_head

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from megarl.platform.kernels import fp32_logits
+from megarl.platform.vllm_cpu_attention import BLOCK_TOKENS
 
-_CPU_BLOCK_TOKENS = 32  # the smallest that vLLM takes; a prompt is shared between samples in whole blocks
 _CPU_CACHE_BYTES = 2 << 30
 
 
@@ -20,11 +20,11 @@ def prepare_vllm(
     from megarl.platform import vllm_cpu
 
     vllm_cpu.install()
-    per_sequence = (max_length + 2 * _CPU_BLOCK_TOKENS) * bytes_per_token
+    per_sequence = (max_length + 2 * BLOCK_TOKENS) * bytes_per_token
     return {
         "enforce_eager": True,
         "compilation_config": {"custom_ops": ["none"]},
-        "block_size": _CPU_BLOCK_TOKENS,
+        "block_size": BLOCK_TOKENS,
         "kv_cache_memory_bytes": max(min(sequences * per_sequence, _CPU_CACHE_BYTES), per_sequence),
     }
 
