@@ -1,0 +1,85 @@
+"""Whole steps on a CPU, beside TRL's GRPO trainer and a plain transformers pass.
+
+    python -m tools.bench.steps [--shapes code ...] [--systems megarl trl plain] [--steps N]
+
+It needs the `benchmark` extra. Each figure is that of the fastest step.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tools.bench import shapes
+from tools.bench.shapes import MODEL, SAMPLES, SHAPES, Shape, prompt_rows
+
+SYSTEMS = ["megarl", "trl", "plain"]
+
+
+def megarl_command(shape: Shape, steps: int, folder: Path) -> list[str]:
+    (data := folder / "rows.jsonl").write_text("\n".join(map(json.dumps, prompt_rows(shape, steps))))
+    config = {
+        "model": {"path": MODEL},
+        "data": {"train": str(data)},
+        "rewards": [{"type": "python", "function": f"{shapes.__file__}:noise"}],
+        "rollout": {
+            "prompts_per_step": shape.prompts,
+            "samples_per_prompt": SAMPLES,
+            "max_new_tokens": shape.new_tokens,
+            "ignore_eos": True,
+        },
+        "run": {"dir": str(folder), "steps": steps},
+    }
+    (path := folder / "bench.yaml").write_text(json.dumps(config))
+    return ["megarl", "train", str(path)]
+
+
+def measure(system: str, shape: str, options: argparse.Namespace) -> dict[str, float]:
+    with TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
+        if system == "megarl":
+            command = megarl_command(SHAPES[shape], options.steps, Path(folder)) + options.overrides
+        else:
+            command = ["tools.bench.peers", system, shape, options.peer_dtype, str(options.steps), folder]
+        process = subprocess.Popen([sys.executable, "-m", *command], stdout=output, stderr=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            sys.exit(f"{system} failed:\n{log.read_text()[-4000:]}")
+        steps = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+        return min(steps, key=lambda step: step["time/step"]) | {"peak_gb": usage.ru_maxrss * 1024 / 1e9}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--peer-dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for megarl")
+    options = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    for shape in options.shapes:
+        own = None
+        for system in options.systems:
+            figures = measure(system, shape, options)
+            step, generate = figures["time/step"], figures["time/generate"]
+            line = f"{shape:<11}{system:<7}{step:6.1f} s, of which {generate:4.1f} s generation"
+            line += f"; peak {figures['peak_gb']:.1f} GB; "
+            if system == "megarl":
+                own = figures
+                line += ", ".join(
+                    f"{name} {figures[f'time/{name}'] / step:.1%}" for name in ("sync", "grade")
+                )
+                line += f"; training at {figures.get('throughput/mfu', 0):.0%} of the matmul ceiling"
+            elif own and system == "trl":
+                outside = (step - generate) / (own["time/step"] - own["time/generate"])
+                line += f"megarl is {step / own['time/step']:.2f}x, and {outside:.2f}x outside generation"
+            elif own:
+                line += f"megarl's trainer is {step / own['time/train']:.2f}x"
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
