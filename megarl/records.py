@@ -65,6 +65,7 @@ class Rollout:
     token_rewards: list[float] | None = None  # the part of the reward that was given per token
     scores: dict[str, float] = field(default_factory=dict)  # each reward's value, before weighting
     statuses: dict[str, str] = field(default_factory=dict)
+    feedback: dict[str, str] = field(default_factory=dict)  # why a reward's tests failed
     # Ids from a pipeline, each run after that many of `completion_ids`. They carry no loss.
     inserted: list[tuple[int, list[int]]] = field(default_factory=list)
     branch: int = 0  # its place among the rollouts that a pipeline made of one sample

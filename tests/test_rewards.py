@@ -86,6 +86,17 @@ def test_rewards_sum_by_weight_where_they_apply(grader_with):
     assert rewards(grader, group_of("no tests", "skip")) == [0.25, None]
 
 
+def test_feedback_says_why_tests_failed_in_few_words_that_do_not_vary():
+    bodies = ["return 1", "return 2", "raise ValueError(f)", "raise ValueError('x' * 9999)"]
+    group = group_of(*(f"def f(): {body}" for body in bodies), test_list=["assert f() == 1"])
+    with closing(Grader([CodeRewardConfig()], LOCAL, 1)) as grader:
+        right, wrong, addressed, wordy = (rollout.feedback for rollout in grader.submit(group)().rollouts)
+    assert right == {}
+    assert wrong == {"code": "test 1: assert f() == 1"}
+    assert addressed == {"code": "test 1: ValueError: <function f>"}
+    assert 100 < len(wordy["code"]) <= 400
+
+
 def test_code_is_no_answer_inside_a_think_block_that_the_chat_template_opened():
     chat, code = [{"role": "user", "content": "p"}], "```python\ndef f(): return 1\n```"
     group = group_of(code, f"Hm.</think>{code}", prompt=chat, thinking=True, test_list=["assert f() == 1"])

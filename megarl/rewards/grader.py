@@ -66,6 +66,7 @@ class Grader:
         weights = {name: weight for name, (weight, _) in self._rewards.items()}
         rollout.scores = {name: score.value for name, score in scores.items() if score.value is not None}
         rollout.statuses = {name: score.status for name, score in scores.items() if score.status}
+        rollout.feedback = {name: score.feedback for name, score in scores.items() if score.feedback}
         if rollout.scores and PAST_DEADLINE not in scores.values():
             rollout.reward = sum(weights[name] * value for name, value in rollout.scores.items())
             dense = [

@@ -10,6 +10,7 @@ class Score(NamedTuple):
     value: float | None  # None: this reward does not apply to the row
     status: str | None = None
     per_token: list[float] | None = None  # of a dense reward, whose value is their sum
+    feedback: str = ""  # for people, since it may quote an expected value
 
 
 # The rollout's true reward is unknown, which must not be taken for 0.
