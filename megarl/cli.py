@@ -102,6 +102,19 @@ def image(
     run_image(base, pull, overrides or [])
 
 
+@app.command()
+def report(
+    run_dir: Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run's folder. It may still be going.")],
+    output: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write this instead of RUN_DIR/report.html.")
+    ] = None,
+) -> None:
+    """Write a run's curves, timings, verdicts and samples to one HTML file that needs no network."""
+    from megarl.commands.report import write_report
+
+    print(write_report(run_dir, output))
+
+
 convert = typer.Typer(no_args_is_help=True, help="Convert between Hugging Face and Megatron formats.")
 app.add_typer(convert, name="convert")
 

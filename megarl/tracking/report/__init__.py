@@ -1,0 +1,1 @@
+"""A run folder as one HTML page. Imports no torch."""
