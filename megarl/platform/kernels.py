@@ -95,14 +95,17 @@ def suffix_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | N
     if attention_dtype(query) != query.dtype:
         return suffix_attention(query.float(), key.float(), value.float(), scale).bfloat16()
     queries, keys = len(query), len(key)
-    # `is_causal` aligns the first query with the first key, which is right only for a whole sequence.
-    whole = queries == keys
-    mask = None if whole else query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+    # `is_causal` aligns the first query with the first key, so it needs blank queries for the earlier keys.
+    # It also skips the hidden half of the square, which a mask does not.
+    is_causal = keys < 2 * queries
+    mask = None if is_causal else query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+    if is_causal:
+        query = F.pad(query, (0, 0, 0, 0, keys - queries, 0))
     query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
     out = F.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=whole, scale=scale, enable_gqa=True
+        query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=True
     )
-    return out.squeeze(0).transpose(0, 1)
+    return out.squeeze(0).transpose(0, 1)[-queries:]
 
 
 def sample_rows(logits: Tensor, uniforms: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ import torch
 
 from megarl.platform.device import claim_device
 from megarl.platform.vllm_options import prepare_vllm
-from tools.bench.shapes import MODEL, SAMPLES, SHAPES, Shape, noise, prompt_rows
+from tools.bench.shapes import MODEL, SHAPES, Shape, noise, prompt_rows
 
 MICRO_BATCH_TOKENS = 2560  # at most, of whole sequences
 type Times = list[dict[str, float]]
@@ -30,7 +30,7 @@ def trl(shape: Shape, dtype: str, steps: int, folder: Path) -> Times:
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
     os.environ.update(VLLM_NO_USAGE_STATS="1", HF_HUB_DISABLE_TELEMETRY="1")
     os.environ["HUMMING_DISABLE_PARALLEL_BUILD"] = "1"
-    rollouts, length = shape.prompts * SAMPLES, shape.prompt_tokens + shape.new_tokens
+    rollouts, length = shape.prompts * shape.samples, shape.prompt_tokens + shape.new_tokens
     from transformers import AutoConfig, TrainerCallback
 
     model = AutoConfig.from_pretrained(MODEL)
@@ -62,7 +62,7 @@ def trl(shape: Shape, dtype: str, steps: int, folder: Path) -> Times:
     settings = GRPOConfig(
         str(folder),
         max_steps=steps,
-        num_generations=SAMPLES,
+        num_generations=shape.samples,
         per_device_train_batch_size=(at_a_time := sequences_at_a_time(shape)),
         gradient_accumulation_steps=rollouts // at_a_time,
         max_completion_length=shape.new_tokens,
@@ -90,7 +90,7 @@ def plain(shape: Shape, dtype: str, steps: int, folder: Path) -> Times:
 
     model, times = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype), []
     length = shape.prompt_tokens + shape.new_tokens
-    sequences = torch.randint(model.config.vocab_size, (shape.prompts * SAMPLES, length))
+    sequences = torch.randint(model.config.vocab_size, (shape.prompts * shape.samples, length))
     for _ in range(steps):
         start = time.perf_counter()
         for ids in sequences.split(sequences_at_a_time(shape)):

@@ -3,13 +3,14 @@
 import random
 from typing import NamedTuple
 
-MODEL, SAMPLES = "HuggingFaceTB/SmolLM2-135M-Instruct", 8
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Shape(NamedTuple):
     prompts: int
     prompt_tokens: int
     new_tokens: int
+    samples: int = 8
 
 
 SHAPES = {"code": Shape(4, 512, 128), "reasoning": Shape(2, 96, 512), "quickstart": Shape(8, 50, 45)}

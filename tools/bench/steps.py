@@ -14,7 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tools.bench import shapes
-from tools.bench.shapes import MODEL, SAMPLES, SHAPES, Shape, prompt_rows
+from tools.bench.shapes import MODEL, SHAPES, Shape, prompt_rows
 
 SYSTEMS = ["megarl", "trl", "plain"]
 
@@ -27,7 +27,7 @@ def megarl_command(shape: Shape, steps: int, folder: Path) -> list[str]:
         "rewards": [{"type": "python", "function": f"{shapes.__file__}:noise"}],
         "rollout": {
             "prompts_per_step": shape.prompts,
-            "samples_per_prompt": SAMPLES,
+            "samples_per_prompt": shape.samples,
             "max_new_tokens": shape.new_tokens,
             "ignore_eos": True,
         },

@@ -1,7 +1,6 @@
 """One update of a 1.7B Qwen3 with random weights, beside transformers on the same rollouts."""
 
 import gc
-import random
 import tempfile
 from collections.abc import Callable
 from functools import cache, partial
@@ -11,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megarl.records import Draw, Group, Rollout, Task
+from megarl.records import Group
+from tools.bench.shapes import Shape
+from tools.bench.update import random_groups, start_updates
 from tools.gpu.common import Checks, Skipped, median_ms, require_installed
 
 QWEN3_1_7B = {
@@ -24,8 +25,7 @@ QWEN3_1_7B = {
     "head_dim": 128,
 }
 TINY = dict(zip(QWEN3_1_7B, (128, 32, 64, 2, 4, 2, 16), strict=True))
-# The model, then prompts, samples of each, prompt tokens and new tokens.
-WORKLOADS = {"cuda": (QWEN3_1_7B, 4, 16, 1024, 512), "cpu": (TINY, 2, 4, 16, 8)}
+WORKLOADS = {"cuda": (QWEN3_1_7B, Shape(4, 1024, 512, samples=16)), "cpu": (TINY, Shape(2, 16, 8, samples=4))}
 PEER_SEQUENCES = 8  # in one of its micro-batches, which then holds more tokens than one of megarl's
 BF16_PEAK = {"H100": 989e12, "H200": 989e12, "A100": 312e12}  # dense FLOP/s, from the data sheets
 
@@ -38,21 +38,12 @@ def checks(device: torch.device) -> Checks:
 
 
 def _groups(device: torch.device) -> list[Group]:
-    model, prompts, samples, prompt_tokens, new_tokens = WORKLOADS[device.type]
-    generator = random.Random(0)
-
-    def ids(count: int) -> list[int]:
-        return generator.choices(range(model["vocab_size"]), k=count)
-
-    def rollout() -> Rollout:
-        return Rollout(ids(new_tokens), [-12.0] * new_tokens, [0], "length", reward=generator.random())
-
-    draws = [Draw(number, Task(number, "", "", ids(prompt_tokens), {}), 0) for number in range(prompts)]
-    return [Group(draw, [rollout() for _ in range(samples)]) for draw in draws]
+    model, shape = WORKLOADS[device.type]
+    return random_groups(shape, model["vocab_size"])
 
 
 @cache
-def _model_folder(device: torch.device) -> tempfile.TemporaryDirectory[str]:
+def model_folder(device: torch.device) -> tempfile.TemporaryDirectory[str]:
     import transformers
 
     transformers.logging.disable_progress_bar()
@@ -74,48 +65,19 @@ def _measure(update: Callable[[], object], device: torch.device) -> tuple[float,
     return milliseconds, f"{milliseconds:.0f} ms, {torch.cuda.max_memory_allocated() / 1e9:.1f} GB"
 
 
-def megarl_update(device: torch.device, **sections: Any) -> tuple[Callable[[], dict[str, float]], Any]:
-    """All that lies between graded rollouts and new weights, and the model's config."""
-    from megarl.algorithms.filters import select
-    from megarl.batching.batcher import Batcher
-    from megarl.config.schema import Config
-    from megarl.job import start_trainer
-    from megarl.learner import Learner
-    from megarl.model.layout import forward_flops
-    from megarl.platform.stack import choose_stack
-    from megarl.runtime.placement import Placement
-    from megarl.runtime.world import join_world
-    from megarl.tracking.tally import Tally
-    from megarl.weights.source import open_model
-
-    config = Config.model_validate(
-        {"model": {"path": _model_folder(device).name}, "data": {"train": "-"}, **sections}
-    )
-    source, world, groups = (
-        open_model(config.model),
-        join_world(config.parallel, Placement()),
-        _groups(device),
-    )
-    trainer = start_trainer(config, source, world, choose_stack(config.kernels, device, source.dtype))
-    batcher = Batcher(config.parallel, world, forward_flops(source.config))
-    learner = Learner(config.algorithm, trainer, batcher, WORKLOADS[device.type][4], lambda: None)
-
-    def update() -> dict[str, float]:
-        batch = learner.new_batch(tally := Tally())
-        batch.extend(groups)
-        learner.learn(batch, select(batch, config.algorithm, len(groups)), config.optimizer.lr, tally)
-        return Tally.merge([tally.settled()])
-
-    return update, source.config
-
-
 def _megarl(device: torch.device) -> str:
     require_installed("megatron", "transformers")
+    from transformers import AutoConfig
+
     from megarl.model.layout import forward_flops
 
-    update, model = megarl_update(device)
+    folder = model_folder(device).name
+    update, model = (
+        partial(start_updates(folder, device), _groups(device)),
+        AutoConfig.from_pretrained(folder),
+    )
     (milliseconds, measured), tokens = _measure(update, device), update()["tokens/computed"]
-    _, prompts, samples, prompt_tokens, new_tokens = WORKLOADS[device.type]
+    prompts, prompt_tokens, new_tokens, samples = WORKLOADS[device.type][1]
     flops, length = forward_flops(model), prompt_tokens + new_tokens
     pairs = prompts * (prompt_tokens**2 + samples * (length**2 - prompt_tokens**2)) / 2
     forward = (
@@ -137,11 +99,11 @@ def _peer(device: torch.device) -> str:
     import transformers
     from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss, apply_liger_kernel_to_qwen3
 
-    prompt_tokens, new_tokens = WORKLOADS[device.type][3:]
+    _, prompt_tokens, new_tokens, _ = WORKLOADS[device.type][1]
     length = prompt_tokens + new_tokens
     transformers.AttentionInterface.register("packed", partial(_packed_attention, length))
     apply_liger_kernel_to_qwen3(fused_linear_cross_entropy=False)
-    folder = Path(_model_folder(device).name)
+    folder = Path(model_folder(device).name)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="packed").to(device)
     optimizer, loss_of = (
         torch.optim.AdamW(model.parameters(), 1e-6, fused=True),
