@@ -1,5 +1,6 @@
 """How the trainer is spread over ranks, and what it moves aside while the engine generates."""
 
+from collections.abc import Mapping
 from typing import Literal, Self
 
 from pydantic import PositiveInt, model_validator
@@ -47,3 +48,11 @@ class OffloadConfig(Section):
     optimizer: bool | Literal["auto"] = "auto"
     reference: bool | Literal["auto"] = "auto"
     parameters: bool | Literal["auto"] = "auto"
+
+    def staying(self, sizes: Mapping[str, float], room: float) -> dict[str, float]:
+        """All but what must leave, and as few of the `auto` parts as bring the rest within `room`."""
+        staying = {name: sizes[name] for name, choice in self if choice is not True}
+        for name, choice in self:
+            if choice == "auto" and sum(staying.values()) > room:
+                del staying[name]
+        return staying

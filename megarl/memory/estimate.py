@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from megarl.config.parallel import OffloadConfig
 from megarl.config.schema import Config
 from megarl.memory.activations import activation_bytes
 from megarl.memory.state import checkpoint_bytes, parameter_count, state_bytes, value_bytes
@@ -39,7 +38,7 @@ def estimate(config: Config, model: Any, prompt_tokens: int) -> Estimate:
     by_stage, offloads = [], []
     for stage in range(config.parallel.pipeline):
         state = state_bytes(config, model, placement.size, stage)
-        staying = _staying(state, config.offload, (1 - GPU_RESERVE) * gpu - share)
+        staying = config.offload.staying(state, (1 - GPU_RESERVE) * gpu - share)
         activations = {"activations": activation_bytes(config, model, tokens, stage)}
         by_stage.append(
             {
@@ -84,15 +83,6 @@ def _engine_bytes(config: Config, model: Any, prompt_tokens: int) -> Parts:
     per_token = 2 * model.num_hidden_layers * max(model.num_key_value_heads // ranks, 1) * model.head_dim
     cache = (prompt_tokens + max(config.rollout.max_new_tokens, config.eval_new_tokens)) * per_token * size
     return {"weights": parameter_count(model) * size / ranks, "cache": cache}
-
-
-def _staying(state: Parts, offload: OffloadConfig, room: float) -> Parts:
-    """What the hand-over leaves on the GPU while the engine generates."""
-    staying = {name: state[name] for name, choice in offload if choice is not True}
-    for name, choice in offload:
-        if choice == "auto" and total(staying) > room:
-            del staying[name]
-    return staying
 
 
 def _shortages(config: Config, phases: dict[str, Parts], host: Parts) -> Iterator[str]:

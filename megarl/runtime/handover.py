@@ -100,16 +100,12 @@ class HandOver:
             self._engine_has_it = False
 
     def _what_leaves(self) -> dict[str, list[torch.UntypedStorage]]:
-        """All that the config says must, and of the `auto` ones as few as leave the engine its room."""
         memory, storages = self._trainer.memory(), {}
         seen: set[int] = set()
         for name in reversed(self._shelves):  # parameters first: in FP32 the optimizer holds views of them
             own = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in memory[name]}
             storages[name] = [storage for address, storage in own.items() if address not in seen]
             seen.update(own)
-        leaving = {name: storages.pop(name) for name, choice in self._config if choice is True}
-        for name, choice in self._config:
-            staying = sum(storage.nbytes() for some in storages.values() for storage in some)
-            if choice == "auto" and staying > self._room:
-                leaving[name] = storages.pop(name)
-        return leaving
+        sizes = {name: sum(storage.nbytes() for storage in some) for name, some in storages.items()}
+        staying = self._config.staying(sizes, self._room)
+        return {name: storages[name] for name in self._shelves if name not in staying}
