@@ -68,6 +68,8 @@ class Rollout:
     feedback: dict[str, str] = field(default_factory=dict)  # why a reward's tests failed
     # Ids from a pipeline, each run after that many of `completion_ids`. They carry no loss.
     inserted: list[tuple[int, list[int]]] = field(default_factory=list)
+    # What else users' reward functions returned or logged, as REWARD/NAME. It never affects training.
+    extras: dict[str, float | str | None] = field(default_factory=dict)
     branch: int = 0  # its place among the rollouts that a pipeline made of one sample
 
     @property

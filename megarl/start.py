@@ -47,7 +47,9 @@ def join_with_grader(
         grader, engine_ranks = None, config.rollout.tensor_parallel
         if placement.rank % engine_ranks == 0:
             rewards = config.rewards or rewards_for(inputs.train_tasks + inputs.held_out.tasks)
-            grader = Grader(rewards, config.sandbox, graders_on_node=placement.local_size // engine_ranks)
+            steps = config.run.steps
+            epochs = steps * config.rollout.prompts_per_step / max(len(inputs.train_tasks), 1)
+            grader = Grader(rewards, config.sandbox, placement.local_size // engine_ranks, steps, epochs)
             cleanup.enter_context(closing(grader))
             if inputs.pipeline.runs_code:
                 grader.sandbox()

@@ -135,7 +135,8 @@ def tally_groups(groups: Iterable[Group], tally: Tally) -> None:
         tally.average("rollout/truncated", rollout.finish_reason == "length")
         tally.add("rollout/unrewarded", rollout.reward is None)
         tally.average("reward/mean", rollout.reward or 0.0, count=rollout.reward is not None)
-        for name, score in rollout.scores.items():
-            tally.average(f"reward/{name}/mean", score)
+        for name, score in (rollout.extras | rollout.scores).items():
+            if isinstance(score, int | float):
+                tally.average(f"reward/{name}/mean", score)
         for name, status in rollout.statuses.items():
             tally.add(f"reward/{name}/{status}", 1)
