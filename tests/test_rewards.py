@@ -67,7 +67,7 @@ def test_a_trl_function_gets_lists_and_every_column(grader_with):
 def test_a_verl_function_gets_one_solution_and_may_be_async(grader_with):
     grader = grader_with("""
         async def score(data_source, solution_str, ground_truth, extra_info=None):
-            assert data_source == "set" and extra_info == {"split": "train"}
+            assert data_source == "set" and extra_info["split"] == "train"
             return {"score": 1.0, "pred": "4"} if solution_str == ground_truth else 0
     """)
     columns = {"data_source": "set", "reward_model": {"ground_truth": "4"}, "extra_info": {"split": "train"}}
@@ -242,7 +242,8 @@ def test_a_call_past_its_deadline_masks_its_rollout_and_is_counted(grader_with):
         ("def score(completions): 1 / 0", r"(?s)rows.jsonl, line 7.*mine.py\", line 1.*ZeroDivisionError"),
         ("def score(completions): raise TimeoutError", "TimeoutError"),
         ("def score(completions): return [1]", "a list of 2 numbers"),
-        ("def score(completions): return [1, float('nan')]", "returned nan"),
+        ("def score(completions): return [1, float('inf')]", "returned inf"),
+        ("def score(solution_str): return float('nan')", "returned nan"),
         ("def score(solution_str): return [1, 2, 3]", "3 values for a completion of 2 tokens"),
         ("def score(solution_str): return '1'", "returned '1'"),
         ("def score(solution_str): return {'acc': 1}", "without `score`"),

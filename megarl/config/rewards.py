@@ -2,10 +2,13 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
 from megarl.config.code_reward import CodeRewardConfig
-from megarl.config.section import Section
+from megarl.config.options import Options
+from megarl.config.section import Section, Text
+
+type Signature = Literal["trl", "verl", "verl_batch"]
 
 
 class WorkerRewardConfig(Section):
@@ -16,9 +19,16 @@ class WorkerRewardConfig(Section):
     workers: PositiveInt = 1
 
 
+def _with_verls_default_name(function: str) -> str:
+    return f"{function}:compute_score" if function.endswith(".py") else function
+
+
 class PythonRewardConfig(WorkerRewardConfig):
     type: Literal["python"] = "python"
-    function: Annotated[str, Field(min_length=1)]
+    function: Annotated[Text, AfterValidator(_with_verls_default_name)]
+    options: Options = Field(default_factory=dict)
+    signature: Signature | None = None
+    max_concurrent: PositiveInt = 64
 
     @property
     def name(self) -> str:

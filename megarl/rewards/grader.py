@@ -12,14 +12,23 @@ from megarl.rewards.format import FormatReward
 from megarl.rewards.math import MathReward
 from megarl.rewards.python import PythonReward
 from megarl.rewards.reward import PAST_DEADLINE, Reward, Score
+from megarl.rewards.signatures import TrainerState
 from megarl.runtime.placement import read_placement
 from megarl.sandbox import Pool, Share
 
 
 class Grader:
-    def __init__(self, configs: Sequence[RewardConfig], sandbox: SandboxConfig, graders_on_node: int) -> None:
+    def __init__(
+        self,
+        configs: Sequence[RewardConfig],
+        sandbox: SandboxConfig,
+        graders_on_node: int,
+        steps: int = 1,
+        epochs: float = 1.0,
+    ) -> None:
+        """`steps` and `epochs` are the run's length, which only TRL's functions are told."""
         self._rewards: dict[str, tuple[float, Reward]] = {}
-        rank, size, _, local_size = read_placement()
+        rank, size, local_rank, local_size = read_placement()
         pools = max(graders_on_node * size // local_size, 1)
         self._pool_terms = sandbox, Share(local_size, graders_on_node, rank * pools // size, pools)
         self._pool: Pool | None = None
@@ -35,7 +44,7 @@ class Grader:
                     case FormatRewardConfig():
                         reward = FormatReward(config)
                     case PythonRewardConfig():
-                        reward = PythonReward(config)
+                        reward = PythonReward(config, TrainerState(steps, epochs, rank == 0, local_rank == 0))
                 started.callback(reward.close)
                 name = f"{config.name}_{place}" if config.name in self._rewards else config.name
                 self._rewards[name] = (config.weight, reward)
@@ -63,6 +72,8 @@ class Grader:
         return wait
 
     def _combine(self, rollout: Rollout, scores: Mapping[str, Score]) -> None:
+        for name, score in scores.items():
+            rollout.extras |= {f"{name}/{key}": value for key, value in (score.extras or {}).items()}
         weights = {name: weight for name, (weight, _) in self._rewards.items()}
         rollout.scores = {name: score.value for name, score in scores.items() if score.value is not None}
         rollout.statuses = {name: score.status for name, score in scores.items() if score.status}

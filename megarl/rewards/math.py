@@ -16,7 +16,7 @@ class MathReward:
     """Compares in worker processes, since some expressions take without end to evaluate."""
 
     def __init__(self, config: MathRewardConfig) -> None:
-        self._workers = Workers("math", config, warm_up=(are_equal, "1", "2"))
+        self._workers = Workers("math", config.workers, config.timeout, warm_up=(are_equal, "1", "2"))
         # Workers that cannot start must not look like answers that are too large.
         self._workers.result(self._workers.submit(are_equal, "1", "2"), origin=None)
 

@@ -1,69 +1,63 @@
 """A user's reward function, with verl's or TRL's signature."""
 
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 
 from megarl.config.rewards import PythonRewardConfig
-from megarl.data.rows import ground_truth
 from megarl.records import Group
+from megarl.rewards.overlap import Overlap
 from megarl.rewards.reward import PAST_DEADLINE, Score
-from megarl.rewards.user_function import call_trl, call_verl, parameters
+from megarl.rewards.signatures import Call, TrainerState, trl_calls, verl_batch_calls, verl_calls
+from megarl.rewards.user_function import load, run_alone
 from megarl.rewards.workers import Workers
 
 
 class PythonReward:
-    def __init__(self, config: PythonRewardConfig) -> None:
-        self._function = config.function
-        self._workers = Workers(config.function, config, warm_up=(parameters, config.function))
-        try:
-            names = self._workers.result(self._workers.submit(parameters, config.function), origin=None)
-        except BaseException:
-            self.close()
-            raise
-        self._is_verl_style = "solution_str" in names
+    def __init__(self, config: PythonRewardConfig, state: TrainerState) -> None:
+        self._state = state
+        with ExitStack() as started:
+
+            def start(processes: int) -> Workers:
+                workers = Workers(config.function, processes, config.timeout, warm_up=(load, config))
+                started.callback(workers.close)
+                return workers
+
+            self._workers = start(config.workers)
+            self._signature, is_async = self._workers.result(self._workers.submit(load, config), origin=None)
+            self._start: Callable[[Call], Future[list[Score]]]
+            self._start = partial(self._workers.submit, run_alone, config)
+            if is_async:
+                pools = [self._workers]
+                if config.workers > 1:  # Overlap needs a pool for each process
+                    started.close()
+                    pools = [start(1) for _ in range(config.workers)]
+                started.callback((overlap := Overlap(config, pools)).close)
+                self._start = overlap.submit
+            self._started = started.pop_all()
 
     def submit(self, group: Group) -> Callable[[], list[Score]]:
-        lengths = [len(rollout.completion_ids) for rollout in group.rollouts]
-        if self._is_verl_style:
-            work = [
-                (call_verl, one, [length]) for one, length in zip(_verl_calls(group), lengths, strict=True)
-            ]
-        else:
-            work = [(call_trl, _trl_call(group), lengths)]
-        calls = [self._workers.submit(call, self._function, *rest) for call, *rest in work]
+        calls = [(self._start(call), len(call.lengths)) for call in self._calls(group)]
 
         def wait() -> list[Score]:
             scores: list[Score] = []
-            for call in calls:
+            for future, completions in calls:
                 try:
-                    scores += self._workers.result(call, group.draw.task.origin)
+                    scores += self._workers.result(future, group.draw.task.origin)
                 except TimeoutError:
-                    scores += [PAST_DEADLINE] * (len(lengths) // len(calls))
+                    scores += [PAST_DEADLINE] * completions
             return scores
 
         return wait
 
+    def _calls(self, group: Group) -> list[Call]:
+        if self._signature != "trl":
+            return verl_calls(group) if self._signature == "verl" else verl_batch_calls(group)
+        # A group is graded as its last token is sampled. Unlike a counter, this holds after a resume too.
+        step = max((version for rollout in group.rollouts for version in rollout.versions[-1:]), default=0)
+        return trl_calls(group, replace(self._state, global_step=step))
+
     def close(self) -> None:
-        self._workers.close()
-
-
-def _verl_calls(group: Group) -> list[dict[str, Any]]:
-    columns = group.draw.task.columns
-    shared = {
-        "data_source": columns.get("data_source"),
-        "ground_truth": ground_truth(columns),
-        "extra_info": columns.get("extra_info", columns) or {},
-    }
-    return [shared | {"solution_str": rollout.text} for rollout in group.rollouts]
-
-
-def _trl_call(group: Group) -> dict[str, Any]:
-    task, rollouts = group.draw.task, group.rollouts
-    is_chat = not isinstance(task.prompt, str)
-    columns = {name: value for name, value in task.columns.items() if name != "prompt"} | {
-        "prompts": task.prompt
-    }
-    return {name: [value] * len(rollouts) for name, value in columns.items()} | {
-        "completions": [[{"role": "assistant", "content": r.text}] if is_chat else r.text for r in rollouts],
-        "completion_ids": [rollout.completion_ids for rollout in rollouts],
-    }
+        self._started.close()

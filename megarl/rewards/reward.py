@@ -5,10 +5,13 @@ from typing import NamedTuple, Protocol
 
 from megarl.records import Group
 
+type Extra = float | str | None
+
 
 class Score(NamedTuple):
     value: float | None  # None: this reward does not apply to the row
     status: str | None = None
+    extras: dict[str, Extra] | None = None  # what else a user's function returned or logged
     per_token: list[float] | None = None  # of a dense reward, whose value is their sum
     feedback: str = ""  # for people, since it may quote an expected value
 

@@ -1,37 +1,91 @@
-"""Runs in a reward's worker process: calls the user's function, and checks what it returns."""
+"""Runs in a reward's worker process: calls the user's function, always on the main thread."""
 
 import asyncio
 import inspect
-import math
-from contextlib import suppress
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
+from megarl.config.rewards import PythonRewardConfig, Signature
 from megarl.errors import UserError
+from megarl.rewards.results import Log, listed, score
 from megarl.rewards.reward import Score
+from megarl.rewards.signatures import VERL_ORDER, Call
 from megarl.user_code import blamed_on, load_function
 
+type Outcome = list[Score] | Exception
 
-def parameters(name: str) -> list[str]:
-    return list(inspect.signature(load_function(name)).parameters)
-
-
-def call_verl(name: str, arguments: dict[str, Any], lengths: list[int]) -> list[Score]:
-    result = _call(name, arguments)
-    if isinstance(result, dict):
-        if "score" not in result:
-            raise UserError(f"it returned a dict without `score`: {result!r:.200}")
-        result = result["score"]
-    return [_score(result, lengths[0])]
+_COMPLETION_NAMES = {"completions", "completion_ids", "solution_str", "solution_strs"}
+_ANY = (BaseException,)  # such as the time-outs of math-verify and func-timeout
+_SLICE_SECONDS = 0.05
 
 
-def call_trl(name: str, arguments: dict[str, Any], lengths: list[int]) -> list[Score]:
-    result = _plain(_call(name, arguments))
-    if not isinstance(result, list | tuple) or len(result) != len(lengths):
-        raise UserError(
-            f"it must return a list of {len(lengths)} numbers, one per completion, not {result!r:.200}"
+class Traits(NamedTuple):
+    signature: Signature
+    is_async: bool
+
+
+class _Function:
+    def __init__(self, config: PythonRewardConfig) -> None:
+        function, self._options = load_function(config.function), config.options
+        if _is_factory(function, self._options):
+            with blamed_on(config.function, _ANY):
+                function, self._options = function(**self._options), {}
+            if not callable(function):
+                raise UserError("it takes no completions, and returns no function that does.")
+        self._function, self._names = function, inspect.signature(function).parameters.keys()
+        self._takes_any = _takes_any(function)
+        if not self._takes_any and (unknown := self._options.keys() - self._names):
+            raise UserError(f"it has no parameter {', '.join(sorted(unknown))}. Take that out of `options`.")
+        named: Signature = "verl_batch" if "solution_strs" in self._names else "trl"
+        self.traits = Traits(
+            config.signature or ("verl" if "solution_str" in self._names else named),
+            inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__),
         )
-    return list(map(_score, result, lengths))
+
+    def start(self, call: Call) -> tuple[Any, Log]:
+        """The result may have to be awaited."""
+        arguments, log, positional = dict(call.arguments), Log(len(call.lengths)), []
+        if self.traits.signature == "trl":
+            arguments |= {"log_metric": log.log_metric, "log_extra": log.log_extra}
+        elif self.traits.signature == "verl" and not (self._takes_any or "solution_str" in self._names):
+            positional = [arguments.pop(name) for name in VERL_ORDER]
+        wanted = {name: value for name, value in arguments.items() if self._takes_any or name in self._names}
+        return self._function(*positional, **wanted | self._options), log
+
+    def scores(self, call: Call, result: Any, log: Log) -> list[Score]:
+        signature = self.traits.signature
+        results = [result] if signature == "verl" else listed(result, len(call.lengths))
+        return [
+            score(*each, nan_is_none=signature == "trl")
+            for each in zip(results, call.lengths, log.extras, strict=True)
+        ]
+
+
+def _takes_any(function: Callable[..., Any]) -> bool:
+    return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(function).parameters.values())
+
+
+def _is_factory(function: Callable[..., Any], options: dict[str, Any]) -> bool:
+    """A class, or a function that could never see a completion."""
+    if inspect.isclass(function):
+        return True
+    parameters = inspect.signature(function).parameters
+    lacking = [
+        name for name, each in parameters.items() if each.default is each.empty and name not in options
+    ]
+    return not (_takes_any(function) or lacking or _COMPLETION_NAMES & parameters.keys())
+
+
+# A worker serves one reward.
+_loaded: list[_Function] = []
+_running: dict[int, tuple[asyncio.Task[Outcome], float]] = {}
+
+
+def load(config: PythonRewardConfig) -> Traits:
+    if not _loaded:
+        _loaded.append(_Function(config))
+    return _loaded[0].traits
 
 
 @cache
@@ -40,33 +94,38 @@ def _event_loop() -> asyncio.Runner:
     return asyncio.Runner()
 
 
-def _call(name: str, arguments: dict[str, Any]) -> Any:
-    function = load_function(name)
-    accepted = inspect.signature(function).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
-        arguments = {key: value for key, value in arguments.items() if key in accepted}
-    with blamed_on("it"):
-        result = function(**arguments)
-        return _event_loop().run(result) if inspect.iscoroutine(result) else result
+def run_alone(config: PythonRewardConfig, call: Call) -> list[Score]:
+    """Outside the event loop where it can be, so that a plain function may start its own."""
+    load(config)
+    with blamed_on("it", _ANY):
+        result, log = _loaded[0].start(call)
+        if inspect.iscoroutine(result):
+            result = _event_loop().run(result)
+        return _loaded[0].scores(call, result, log)
 
 
-def _plain(value: Any) -> Any:
-    """Arrays and tensors become lists and numbers."""
-    return value.tolist() if hasattr(value, "tolist") else value
+def advance(config: PythonRewardConfig, new: dict[int, Call]) -> dict[int, Outcome]:
+    """Adds to an async function's calls, lets them all run for a moment, and returns those that ended."""
+    load(config)
+    return _event_loop().run(_advance(new, config.timeout))
 
 
-def _score(value: Any, tokens: int) -> Score:
-    value = _plain(value)
-    if not isinstance(value, list | tuple):
-        return Score(None if value is None else _number(value))
-    if len(value) != tokens:
-        raise UserError(f"it returned {len(value)} values for a completion of {tokens} tokens.")
-    per_token = list(map(_number, value))
-    return Score(math.fsum(per_token), per_token=per_token)
+async def _advance(new: dict[int, Call], timeout: float) -> dict[int, Outcome]:
+    now = asyncio.get_running_loop().time
+    _running.update({key: (asyncio.create_task(_run(call)), now() + timeout) for key, call in new.items()})
+    await asyncio.wait([task for task, _ in _running.values()], timeout=_SLICE_SECONDS)
+    ended: dict[int, Outcome] = {}
+    for key, (task, deadline) in list(_running.items()):
+        if task.done() or now() > deadline:
+            ended[key] = TimeoutError() if task.cancel() else task.result()
+            del _running[key]
+    return ended
 
 
-def _number(value: Any) -> float:
-    with suppress(TypeError, ValueError):
-        if math.isfinite(value):
-            return float(value)
-    raise UserError(f"it returned {value!r:.200}, where a finite number is needed.")
+async def _run(call: Call) -> Outcome:
+    try:
+        with blamed_on("it", _ANY):
+            result, log = _loaded[0].start(call)
+            return _loaded[0].scores(call, await result, log)
+    except UserError as error:
+        return error
