@@ -5,6 +5,8 @@ import resource
 from pathlib import Path
 from typing import NamedTuple
 
+CALL_VARIABLE = "MEGARL_CALL"
+
 
 class Placement(NamedTuple):
     rank: int = 0
@@ -15,6 +17,11 @@ class Placement(NamedTuple):
 
 def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def attempt_name() -> str:
+    """One torchrun may restart its ranks, and a script may call the Python API several times."""
+    return f"megarl-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}-{os.environ.get(CALL_VARIABLE)}"
 
 
 def read_placement() -> Placement:
@@ -37,7 +44,7 @@ def is_first_to_fail() -> bool:
     if not (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):
         return True
     try:
-        (Path(error_file).parents[1] / "megarl-failed").touch(exist_ok=False)
+        (Path(error_file).parents[1] / f"{attempt_name()}-failed").touch(exist_ok=False)
     except FileExistsError:
         return False
     return True

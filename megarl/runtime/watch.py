@@ -24,6 +24,7 @@ from megarl.config.schema import RunConfig
 from megarl.errors import UserError
 from megarl.runtime.placement import Placement, is_first_to_fail, under_torchrun
 from megarl.runtime.pulse import PULSE, Phase, Stop
+from megarl.runtime.store import job_store
 
 _BEAT_SECONDS = 0.5
 _SILENCE_AT_START = 300  # loading a library from a shared file system holds the interpreter's lock
@@ -49,8 +50,7 @@ class Watch:
         self._config, self._rank, self._size = config, placement.rank, placement.size
         self._complain = complain
         self._name = f"Rank {placement.rank} on {socket.gethostname()}"
-        store = next(dist.rendezvous("env://"))[0] if placement.size > 1 else dist.HashStore()
-        self._store = dist.PrefixStore(f"megarl/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+        self._store = job_store(placement)
         self._silence, self._stall = _Stillness(), _Stillness()
         self._beats = 0
         self._has_failed = False

@@ -14,6 +14,7 @@ from megarl.config.parallel import ParallelConfig
 from megarl.platform.device import claim_device, tensor_backend
 from megarl.runtime.placement import Placement, allow_many_sockets
 from megarl.runtime.pulse import PULSE
+from megarl.runtime.store import job_store
 
 # Ranks wait for the slowest generation, grading or save in a control message, and never in NCCL. The watch
 # tells slow from dead, so this is only near the most that fits torch's count of milliseconds.
@@ -138,12 +139,11 @@ def _connect(placement: Placement, device: torch.device) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     os.environ.update(RANK=str(placement.rank), LOCAL_RANK=str(placement.local_rank))  # vLLM reads these
-    store = dist.HashStore() if placement.size == 1 else None
     dist.init_process_group(
         tensor_backend(device),
         rank=placement.rank,
         world_size=placement.size,
-        store=store,
+        store=job_store(placement, _NO_TIMEOUT),
         timeout=_NO_TIMEOUT,
     )
 
