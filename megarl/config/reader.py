@@ -1,6 +1,7 @@
 """Reads a YAML file and dotted overrides into a Config."""
 
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any, Literal
 
@@ -40,28 +41,24 @@ _TextLoader.add_constructor(_UNQUOTED, lambda loader, node: Unquoted(node.value)
 
 
 def read_config(
-    source: str, overrides: Sequence[str] = (), needs: Literal["train", "eval"] = "train"
+    source: str | None,
+    overrides: Sequence[str] = (),
+    needs: Literal["train", "eval"] = "train",
+    layers: Sequence[dict[str, Any]] = (),
 ) -> Config:
     """`source` is a file, or the name of a packaged config. Each override is `dotted.key=value`.
 
-    `needs` is the data that the command cannot do without.
+    `needs` is the data that the command cannot do without. `layers` come between the file and the overrides.
     """
-    path = _locate(source)
-    try:
-        with path.open("rb") as file:
-            tree = yaml.load(file, _TextLoader) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise UserError(f"Cannot read the config {source}: {error}") from None
-    if not isinstance(tree, dict):
-        raise UserError(f"{source} must hold sections such as `model:` and `data:`.")
+    tree = reduce(_merged, layers, {} if source is None else _read_file(source))
     # A section whose keys are all commented out reads as null.
     tree = {key: value for key, value in tree.items() if value is not None or key not in Config.model_fields}
     for override in overrides:
         _apply(tree, override)
     for required in ("model", "data"):
         tree.setdefault(required, {})
-    if isinstance(run := tree.setdefault("run", {}), dict):
-        run.setdefault("dir", f"runs/{path.stem}")
+    if source and isinstance(run := tree.setdefault("run", {}), dict):
+        run.setdefault("dir", f"runs/{_locate(source).stem}")
     config = _validate(Config, tree)
     if not getattr(config.data, needs):
         raise UserError(explain_missing(f"data.{needs}"))
@@ -81,6 +78,23 @@ def _validate[S: Section](schema: type[S], tree: dict[str, Any]) -> S:
         return schema.model_validate(tree)
     except ValidationError as error:
         raise UserError(explain(error, schema)) from None
+
+
+def _read_file(source: str) -> dict[str, Any]:
+    try:
+        with _locate(source).open("rb") as file:
+            tree = yaml.load(file, _TextLoader) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"Cannot read the config {source}: {error}") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"{source} must hold sections such as `model:` and `data:`.")
+    return tree
+
+
+def _merged(below: Any, above: Any) -> Any:
+    if not (isinstance(below, dict) and isinstance(above, dict)):
+        return above
+    return below | {key: _merged(below.get(key), value) for key, value in above.items()}
 
 
 def _locate(source: str) -> Path:
