@@ -12,7 +12,7 @@ from megarl.errors import UserError
 
 type Rows = Collection[Mapping[str, Any]]
 
-_SOURCE_KEYS = {"path", "weight"}
+_SOURCE_KEYS = {"path", "weight", "config", "split"}
 
 
 def are_rows(value: Any) -> bool:
