@@ -10,6 +10,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 
 import megarl
@@ -109,43 +110,65 @@ def test_grade_and_submit_return_their_output_and_raise_the_commands_message():
         megarl.grade(ROWS, None, "sandbox.runtme=local")
 
 
-@pytest.mark.slow
-def test_a_script_under_torchrun_trains_and_then_evaluates(models):
+def test_ctrl_c_ends_the_command_and_then_reaches_the_script():
     source = f"""
-        import json, os, megarl
-
-        def length(completion_ids, **_): return list(map(len, completion_ids))
-
-        if __name__ == "__main__":
-            config = dict(model={{"path": "{models}/llama"}}, rewards=length, rollout={SMALL})
-            run = megarl.train(config, "run.steps=1", "parallel.pipeline=2", data={{"train": {ROWS}}})
-            figures = megarl.evaluate(config, model={{"path": run.model}}, data={{"eval": {ROWS}}})
-            with open(os.environ["RANK"], "w") as file:
-                json.dump([run.metrics[0]["step"], figures["reward/mean"], figures["rollout/length"]], file)
-    """
-    output = output_of(process := script(source, *TORCHRUN))
-    assert process.returncode == 0, output
-    (step, reward, length), second = (json.loads(Path(rank).read_text()) for rank in "01")
-    assert [step, reward, length] == second and step == 1 and reward == length > 0
-
-
-@pytest.mark.slow
-def test_ctrl_c_saves_the_run_and_then_reaches_the_script(models):
-    source = f"""
-        import signal, sys, megarl
+        import signal, megarl
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        sleeper = {{"index": 0, "completion": "import time\\ndef f(): time.sleep(60)"}}
         try:
-            megarl.train(
-                model={{"path": "{models}/llama"}}, data={{"train": {ROWS}}}, rewards={{"type": "format"}},
-                rollout={SMALL}, run={{"steps": 100_000}},
-            )
+            megarl.grade({ROWS}, [sleeper], "sandbox.runtime=local")
         except KeyboardInterrupt:
-            assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and "torch" not in sys.modules
+            assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
             print("The script goes on.")
     """
     process = script(source, start_new_session=True)
-    while process.poll() is None and not Path("runs/default/metrics.jsonl").exists():
-        time.sleep(0.1)
+    while len(descendants := psutil.Process(process.pid).children(recursive=True)) < 2:
+        assert process.poll() is None
+        time.sleep(0.05)
     os.killpg(process.pid, signal.SIGINT)
-    assert output_of(process).endswith("The script goes on.\n")
-    assert list(Path("runs/default/checkpoints").glob("step-*/progress.json"))
+    assert output_of(process) == "The script goes on.\n"
+    assert not descendants[0].is_running()
+
+
+@pytest.mark.slow
+def test_verls_and_trls_files_train_unchanged_from_one_script_under_torchrun(models):
+    import datasets
+
+    chats = [[{"role": "user", "content": text}] for text in ("a bad", "cafe", "egg")]
+    truth = {"style": "rule", "ground_truth": "a"}
+    verl_rows = [
+        {"data_source": "letters", "prompt": chat, "reward_model": truth, "extra_info": {"index": index}}
+        for index, chat in enumerate(chats)
+    ]
+    datasets.Dataset.from_list(verl_rows).to_parquet("train.parquet")
+    datasets.Dataset.from_dict({"prompt": chats, "letter": list("abc")}).save_to_disk("letters")
+    Path("reward.py").write_text(
+        "def compute_score(data_source, solution_str, ground_truth, extra_info=None):\n"
+        "    return {'score': solution_str.count(ground_truth), 'acc': extra_info['index'] < 3}"
+    )
+    source = f"""
+        import json, os, megarl
+
+        def count(completions, letter, **kwargs):
+            return [messages[0]["content"].count(one) for messages, one in zip(completions, letter)]
+
+        async def step(completions, trainer_state, **kwargs):
+            return [trainer_state.global_step / trainer_state.max_steps] * len(completions)
+
+        if __name__ == "__main__":
+            config = dict(model={{"path": "{models}/llama"}}, rollout={SMALL}, run={{"steps": 2}})
+            compute_score = {{"function": "reward.py"}}
+            verl = megarl.train(config, "data.train=train.parquet", rewards=compute_score)
+            trl = megarl.train(config, "data.train=letters", "run.dir=trl", rewards=[count, step])
+            figures = megarl.evaluate(config, "data.eval=letters", model={{"path": trl.model}}, rewards=count)
+            with open(os.environ["RANK"], "w") as file:
+                json.dump([verl.metrics, trl.metrics, figures], file)
+    """
+    output = output_of(process := script(source, *TORCHRUN))
+    assert process.returncode == 0, output
+    assert Path("0").read_text() == Path("1").read_text()
+    verl, trl, figures = json.loads(Path("0").read_text())
+    assert [line["reward/compute_score/acc/mean"] for line in verl] == [1, 1]
+    assert [line["reward/step/mean"] for line in trl] == [0, 0.5]
+    assert all(any(line["grad_norm"] > 0 for line in lines) for lines in (verl, trl))
+    assert figures["tasks"] == 3 and figures["reward/mean"] == figures["reward/count/mean"] > 0

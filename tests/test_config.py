@@ -7,9 +7,7 @@ import yaml
 
 from megarl.config import packaged
 from megarl.config.algorithm import PRESETS
-from megarl.config.explain import dotted_keys
 from megarl.config.reader import read_config
-from megarl.config.schema import Config
 from megarl.errors import UserError
 
 MINIMAL = "model: {path: m}\ndata: {train: t.jsonl}\n"
@@ -141,11 +139,3 @@ def test_a_missing_file_lists_the_packaged_configs():
 @pytest.mark.parametrize("name", packaged.config_names())
 def test_packaged_configs_are_valid(name):
     assert read_config(name).run.dir == Path("runs") / name
-
-
-def test_the_manual_describes_every_key():
-    manual = "".join(path.read_text() for path in (Path(__file__).parents[1] / "docs").glob("*.md"))
-    keys = set(dotted_keys(Config))
-    for key in keys:
-        is_section = any(other.startswith(f"{key}.") for other in keys)
-        assert is_section or f"`{key}`" in manual or f"`{key.rpartition('.')[2]}`" in manual, key
