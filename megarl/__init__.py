@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from megarl.errors import UserError
 
 if TYPE_CHECKING:
-    from megarl.api.commands import Run, check, convert, evaluate, grade, submit, train
+    from megarl.api.commands import Run, check, convert, evaluate, grade, report, submit, train
 
-__all__ = ["Run", "UserError", "check", "convert", "evaluate", "grade", "submit", "train"]
+__all__ = ["Run", "UserError", "check", "convert", "evaluate", "grade", "report", "submit", "train"]
 
 
 def __getattr__(name: str) -> Any:

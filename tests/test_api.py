@@ -130,6 +130,13 @@ def test_ctrl_c_ends_the_command_and_then_reaches_the_script():
     assert not descendants[0].is_running()
 
 
+def test_report_returns_its_page_and_convert_refuses_a_full_folder():
+    stored = Path(__file__).parent / "stored" / "version-1"
+    assert "<html" in megarl.report(stored / "run", "-page.html").read_text()
+    with pytest.raises(megarl.UserError, match="already exists"):
+        megarl.convert(stored / "model", stored / "run", to="megatron")
+
+
 @pytest.mark.slow
 def test_verls_and_trls_files_train_unchanged_from_one_script_under_torchrun(models):
     import datasets

@@ -96,8 +96,8 @@ def test_json_rows_are_tasks(example, models):
     Path("rows.jsonl").write_text(example)
     own = "rewards=[{type: python, function: mine.py}]"
     config = read_config("minimal.yaml", ["data={train: rows.jsonl}", own])
-    tasks, _ = read_run_data(config, 9999, Tokenizer(models / "llama"), print)
-    assert len(tasks) == len(list(map(json.loads, example.splitlines())))
+    read_run_data(config, 9999, Tokenizer(models / "llama"), (said := []).append)
+    assert said[0].startswith(f"Data: {len(example.splitlines())} tasks") and len(said) == 1
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -79,6 +79,13 @@ def convert(source: File, destination: File, *overrides: str, to: Literal["megat
     return Path(destination).expanduser()
 
 
+def report(run: Run | File, output: File | None = None) -> Path:
+    """`megarl report`. Returns the page's path."""
+    flags = [f"--output={fspath(output)}"] if output else []
+    folder = fspath(run.dir if isinstance(run, Run) else run)
+    return Path(run_command(["report", *flags, "--", folder], capture=True).removesuffix("\n"))
+
+
 def _run_with(config: Config, command: str, flags: Sequence[str] = (), capture: bool = False) -> str:
     with _scratch() as folder:
         (path := folder / "config.yaml").write_text(config_text(config))

@@ -30,7 +30,8 @@ def name_of(function: Callable[..., Any]) -> str:
             return f"{source}:{shown if shown in names else names[0]}"
     raise UserError(
         f"Other processes must import the function {shown}, so it needs a name at the top level of a .py "
-        f"file, outside `{GUARD}`. Move it there, and in a notebook import it from that file."
+        f"file, outside `{GUARD}`. Move it there, and in a notebook import it from that file. "
+        'If a factory made it, give {"function": factory, "options": {...}}.'
     )
 
 
