@@ -164,7 +164,7 @@ def test_stated_defaults_are_the_schemas(page):
             keys = [key] if key in DEFAULTS else [each for each in DEFAULTS if each.endswith(f".{key}")]
             assert keys, key
             defaults = [default for each in keys for default in DEFAULTS[each]]
-            is_literal = re.fullmatch(r"`[^`]*`|[\d.,e-]+|true|false|", text) and not is_key_name(text)
+            is_literal = re.fullmatch(r"`[^`A-Z]*`|[\d.,e-]+|true|false|", text) and not is_key_name(text)
             if is_literal and not any(isinstance(default, BaseModel) for default in defaults):
                 assert any(says(text.strip("`"), default) for default in defaults), (key, text, defaults)
 

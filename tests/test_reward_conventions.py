@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import textwrap
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -166,10 +166,10 @@ def test_a_function_may_use_alarms_and_children_which_end_at_its_deadline(grader
     """
     grader = grader_with(source, timeout=1)
     assert rewards(grader, group_of("a", "hang")) == [1, None]
-    pid = int((tmp_path / "pid").read_text())
-    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     with pytest.raises(UserError, match=r"(?s)rows.jsonl, line 7.*in ring.*Late"):
         rewards(grader, group_of("raise"))
+    with suppress(psutil.NoSuchProcess):  # by now a new worker has started, so the child had time to end
+        assert psutil.Process(int((tmp_path / "pid").read_text())).status() == psutil.STATUS_ZOMBIE
 
 
 def test_async_calls_overlap_up_to_the_limit_and_each_has_its_own_fate(grader_with):
