@@ -43,7 +43,10 @@ class Overlap:
                     running[key := next(self._keys)], new[key] = entry, entry[0]
             for key, outcome in self._advance(pool, new, running).items():
                 _, future = running.pop(key)
-                future.set_result(outcome) if isinstance(outcome, list) else future.set_exception(outcome)
+                if isinstance(outcome, Exception):
+                    future.set_exception(outcome)
+                else:
+                    future.set_result(outcome)
 
     def _advance(self, pool: Workers, new: dict[int, Call], running: dict[int, _Entry]) -> dict[int, Outcome]:
         try:
