@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from megarl.batching.batcher import Batcher
-from megarl.checkpoints.identity import Identity, identify
+from megarl.checkpoints.identity import Identity, contents, identify
 from megarl.checkpoints.progress import read_progress, restore
 from megarl.checkpoints.transcripts import read_transcript
 from megarl.config.schema import Config
@@ -48,16 +48,18 @@ def start_job(
 ) -> Iterator[Job]:
     """A collective, in which rank 0's checkpoint counts. The job that it yields is ready to generate."""
     rollout, inputs = config.rollout, open_inputs(config, placement, say)
-    source, train_tasks, held_out = inputs.source, inputs.train_tasks, inputs.held_out
+    source, data, held_out = inputs.source, inputs.data, inputs.held_out
     for function in config.algorithm.functions:
         load_function(function)
     reference = ExternalReference(config) if config.reference.is_external else None
     if reference and placement.rank == 0:
-        longest = max(len(task.prompt_ids) for task in train_tasks) + rollout.max_new_tokens
+        longest = max(each.longest for each in data.train) + rollout.max_new_tokens
         reference.check(inputs.tokenizer, source.config.vocab_size, longest)
         say(f"Reference: {config.reference.url or config.reference.function}")
     with join_with_grader(config, inputs, placement, say) as (world, grader):
-        identity = identify(config, source, train_tasks, held_out.tasks, world)
+        identity = identify(
+            config, source, contents(data.train), contents(data.eval), world, data.is_format_1
+        )
         progress = read_progress(checkpoint, identity, config) if checkpoint else None
         checkpoint, progress = world.broadcast((checkpoint, progress))
         stack = adopt_stack(config.kernels, world.device, source.dtype)
@@ -89,7 +91,7 @@ def start_job(
         evaluator = (
             Evaluator(config, held_out, station, world, handover.to_engine) if held_out.tasks else None
         )
-        stream = TaskStream(train_tasks, config.run.seed)
+        stream = TaskStream(data.mix(), config.run.seed)
         if checkpoint and progress:
             restore(checkpoint, progress, config, learner, stream)
             collector.take_up(

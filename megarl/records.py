@@ -18,7 +18,7 @@ type Messages = list[dict[str, Any]]
 class Task:
     """One row of a data file, ready to be asked."""
 
-    index: int  # the row's number, from 0
+    index: int  # the row's number from 0, counted through all of `data.train`
     origin: str  # file and line, for messages
     prompt: str | Messages
     prompt_ids: list[int]
@@ -31,7 +31,11 @@ class Task:
     @property
     def continued_text(self) -> str:
         """What a completion goes on from, as far as that decides which part of it is the program."""
-        return self.prompt if isinstance(self.prompt, str) else "<think>" if self.starts_thinking else ""
+        if isinstance(self.prompt, str):
+            return self.prompt
+        if self.prompt[-1]["role"] == "assistant":
+            return self.prompt[-1]["content"]
+        return "<think>" if self.starts_thinking else ""
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import NamedTuple
 
 from megarl.config.schema import Config
-from megarl.data.run_data import HeldOut, read_run_data, rewards_for
+from megarl.data.run_data import HeldOut, RunData, read_run_data, rewards_for
+from megarl.data.store import unname_copies
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import UserError
 from megarl.model.layout import check_layout
 from megarl.pipelines.loading import Pipeline
-from megarl.records import Task
 from megarl.rewards.grader import Grader
 from megarl.rollout.desk import Station
 from megarl.rollout.engine import Workload, choose_engine, start_engine
@@ -23,7 +23,7 @@ class Inputs(NamedTuple):
     source: SourceModel
     pipeline: Pipeline
     tokenizer: Tokenizer
-    train_tasks: list[Task]
+    data: RunData
     held_out: HeldOut
 
 
@@ -33,9 +33,9 @@ def open_inputs(config: Config, placement: Placement, say: Callable[[str], None]
     source = open_model(config.model)
     check_layout(source.config, config.parallel, config.rollout.tensor_parallel, placement)
     pipeline = Pipeline(config.rollout)
-    tokenizer = Tokenizer(source.folder, pipeline.tools)
-    train_tasks, held_out = read_run_data(config, source.config.max_position_embeddings, tokenizer, say)
-    return Inputs(source, pipeline, tokenizer, train_tasks, held_out)
+    tokenizer = Tokenizer(source.folder, pipeline.tools, config.data.chat_template_kwargs)
+    data = read_run_data(config, source.config.max_position_embeddings, tokenizer, say)
+    return Inputs(source, pipeline, tokenizer, data, data.held_out())
 
 
 @contextmanager
@@ -46,9 +46,9 @@ def join_with_grader(
     with ExitStack() as cleanup:
         grader, engine_ranks = None, config.rollout.tensor_parallel
         if placement.rank % engine_ranks == 0:
-            rewards = config.rewards or rewards_for(inputs.train_tasks + inputs.held_out.tasks)
-            steps = config.run.steps
-            epochs = steps * config.rollout.prompts_per_step / max(len(inputs.train_tasks), 1)
+            rewards = config.rewards or rewards_for(inputs.data.examples)
+            steps, tasks = config.run.steps, sum(len(each.numbers) for each in inputs.data.train)
+            epochs = steps * config.rollout.prompts_per_step / max(tasks, 1)
             grader = Grader(rewards, config.sandbox, placement.local_size // engine_ranks, steps, epochs)
             cleanup.enter_context(closing(grader))
             if inputs.pipeline.runs_code:
@@ -57,6 +57,7 @@ def join_with_grader(
                 say(f"Sandbox: {grader.sandbox_description}")
         world = join_world(config.parallel, placement, config.run.collective_timeout_seconds)
         _check_one_runtime(world.gather(grader.sandbox_description if grader else None))
+        unname_copies()
         yield world, grader
 
 
@@ -65,8 +66,8 @@ def start_station(
 ) -> Station:
     """A collective. The engine has measured its share of an empty GPU, and sleeps until it gets weights."""
     rollout = config.rollout
-    lengths = [len(task.prompt_ids) + rollout.max_new_tokens for task in inputs.train_tasks]
-    lengths += [len(task.prompt_ids) + config.eval_new_tokens for task in inputs.held_out.tasks]
+    lengths = [each.longest + rollout.max_new_tokens for each in inputs.data.train]
+    lengths += [each.longest + config.eval_new_tokens for each in inputs.data.eval]
     stop_ids = frozenset() if rollout.ignore_eos else inputs.tokenizer.stop_ids
     workload = Workload(stop_ids, max(lengths), sequences, rollout.temperature)
     engine = start_engine(rollout, inputs.source, workload, world.device)

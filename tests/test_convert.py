@@ -230,7 +230,7 @@ def test_a_weight_that_would_be_dropped_is_refused(both, tmp_path):
         ("__1_0.distcp", None, "missing or cut short"),
         ("__1_0.distcp", lambda data: data[:-1], "missing or cut short"),
         ("__1_0.distcp", lambda data: bytes(len(data)), "is damaged"),
-        ("megarl.json", lambda data: b'{"format_version": 2}', "format_version 2"),
+        ("megarl.json", lambda data: b'{"format_version": 3}', "format_version 3"),
         ("tokenizer.json", None, "tokenizer"),
     ],
 )

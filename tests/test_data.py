@@ -1,3 +1,5 @@
+"""From rows to tasks."""
+
 import json
 import shutil
 
@@ -5,14 +7,13 @@ import pytest
 import tokenizers
 import transformers
 
+from megarl.config.reader import read_overrides
 from megarl.config.schema import Config
-from megarl.data.run_data import read_run_data, rewards_for
-from megarl.data.stream import TaskStream, evaluation_draws
-from megarl.data.tasks import RowNeeds, read_tasks
+from megarl.data.run_data import rewards_for
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import UserError
-from megarl.records import Task
 from tests import tiny
+from tests.reading import read_data, saved
 
 A, B, AB = (tiny.VOCABULARY.index(token) for token in ("a", "b", "ab"))
 TESTS = {"test_list": ["assert f() == 1"]}
@@ -25,13 +26,25 @@ def tokenizer(models):
 
 @pytest.fixture
 def read(tmp_path, tokenizer):
-    def read(content, rewards=("python",), max_prompt_tokens=500, given_column=None):
-        path = tmp_path / "rows.jsonl"
-        if isinstance(content, bytes):
-            path.write_bytes(content)
-        else:
-            tiny.write_rows(path, content)
-        return read_tasks(str(path), tokenizer, RowNeeds(max_prompt_tokens, 8, set(rewards), given_column))
+    return lambda content, *rest, **keys: read_data(
+        tokenizer, saved(tmp_path / "rows.jsonl", content), *rest, **keys
+    )
+
+
+@pytest.fixture
+def read_with_template(models, tmp_path):
+    """The template shows each role, each field of a message beyond the usual two, and `mood`."""
+    folder = shutil.copytree(models / "llama", tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ {'system': 'd', 'user': 'e', 'assistant': 'f'}[m.role] }}"
+        "{{ 'h' * (m | length - 2) }}{{ m.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}f{{ 'g' if mood is false }}{% endif %}"
+    )
+
+    def read(name, rows, **data):
+        tokenizer = Tokenizer(folder, None, data.get("chat_template_kwargs"))
+        result = read_data(tokenizer, saved(tmp_path / name, rows), **data)
+        return [tokenizer.spell(task.prompt_ids) for task in result.tasks], result
 
     return read
 
@@ -90,10 +103,10 @@ def test_rows_without_tests_or_room_are_counted(read):
         {"prompt": "c" * 9, **TESTS},
         {"prompt": "a", **TESTS},
     ]
-    task_set = read([*rows, rows[0]], rewards=["code"], max_prompt_tokens=9)
+    task_set = read([*rows, rows[0]], ["code"], max_prompt_tokens=9)
     assert [task.index for task in task_set.tasks] == [3]
-    assert [message.split()[2] for message in task_set.rejections] == ["2", "1", "1"]
-    assert "line 3: its prompt is over the 9 tokens" in task_set.rejections[2]
+    assert [message.split()[2] for message in task_set.messages[1:]] == ["2", "1", "1"]
+    assert "line 3: its prompt is over the 9 tokens" in task_set.messages[3]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +130,7 @@ def test_a_bad_file_is_explained(read, content, message):
 def test_messages_need_a_chat_template(models, tmp_path):
     folder = shutil.copytree(models / "llama", tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
     with pytest.raises(UserError, match="line 4: the model has no chat template"):
-        read_tasks(str(models / "prompts.jsonl"), Tokenizer(folder), RowNeeds(500, 8, {"python"}))
+        read_data(Tokenizer(folder), models / "prompts.jsonl")
 
 
 @pytest.mark.parametrize(
@@ -130,9 +143,7 @@ def test_messages_need_a_chat_template(models, tmp_path):
     ],
 )
 def test_a_math_rows_answer(read, stored, answer):
-    (task,) = read(
-        [{"question": "a", "answer": stored}, {"question": "a", "answer": " "}], ["code", "math"]
-    ).tasks
+    (task,) = read([{"question": "a", "answer": stored}, {"question": "a", "answer": " "}], None).tasks
     assert task.answer == answer
     assert "\\boxed{}" in task.prompt[0]["content"]
 
@@ -144,17 +155,12 @@ def test_given_text_ends_like_a_completion(read):
         read([{"prompt": "a", "gold": "b"}], given_column="other")
 
 
-def test_rewards_follow_the_rows_and_one_that_never_applies_is_refused(tmp_path, tokenizer):
-    def read(rows, rewards):
-        data = {"train": str(tiny.write_rows(tmp_path / "rows.jsonl", rows))}
-        messages, config = [], Config(model={"path": "m"}, data=data, rewards=rewards)
-        return read_run_data(config, 512, tokenizer, messages.append)[0], messages
-
+def test_rewards_follow_the_rows_and_one_that_never_applies_is_refused(read):
     code, math = {"prompt": "a", **TESTS}, {"prompt": "a", "answer": 1}
     for rows, types in [([code], ["code"]), ([math], ["math"]), ([math, code], ["code", "math"])]:
-        assert [reward.type for reward in rewards_for(read(rows, None)[0])] == types
-    both = [{"type": "code"}, {"type": "format"}]
-    assert "does not apply to 1 of them" in read([code, math], both)[1][-1]
+        assert [reward.type for reward in rewards_for(read(rows, None).data.examples)] == types
+    both = ["code", "format"]
+    assert "does not apply to 1 of them" in read([code, math], both).messages[-1]
     with pytest.raises(UserError, match="the code reward would never apply"):
         read([math], both)
 
@@ -174,29 +180,73 @@ def test_a_damaged_model_folder_is_explained(models, tmp_path, name, content, me
         Tokenizer(folder)
 
 
-def tasks(count):
-    return [Task(index, "", "", [], {}) for index in range(count)]
+def test_gsm8k_and_math_rows_need_no_mapping(read):
+    rows = [
+        {"question": "a", "answer": "9 * 2 = <<9*2=18>>18\n#### 18"},
+        {"problem": "b", "level": "Level 1", "solution": "So $\\boxed{\\frac{1}{2}}$."},
+        {"problem": "b", "solution": "\\boxed{3}", "answer": "4"},
+        {"problem": "c", "solution": "The answer is left to the reader."},
+    ]
+    assert [task.answer for task in read(rows, None).tasks] == ["18", "\\frac{1}{2}", "4"]
 
 
-def test_a_retired_task_is_never_drawn_again():
-    stream = TaskStream(tasks(3), seed=0)
-    stream.retired |= {0, 2}
-    assert [draw.task.index for draw in stream.take(4)] == [1] * 4
-    stream.retired.add(1)
-    assert stream.is_exhausted
+def test_numbers_stand_for_text(read):
+    rows = [
+        {"prompt": 12, "answer": 3.0},
+        {"question": 7, "answer": 1e-7},
+        {"prompt": "a", "answer": float("nan")},
+    ]
+    first, second = read(rows, ["math"]).tasks
+    assert (first.prompt, first.answer, second.answer) == ("12", "3", "0.0000001")
+    assert second.prompt[0]["content"].startswith("7\n")
 
 
-def test_each_epoch_has_every_task_once_in_a_new_order():
-    draws = TaskStream(tasks(20), seed=0).take(40)
-    first, second = [draw.task.index for draw in draws[:20]], [draw.task.index for draw in draws[20:]]
-    assert sorted(first) == sorted(second) == list(range(20))
-    assert first != second
+def test_columns_can_be_mapped_and_all_are_kept(read):
+    row = {"Query": "a", "prompt": "b", "ground_truth": "1", "meta": {"gold": 2}}
+    (task,) = read([row], ["math"], columns={"question": "query", "answer": "meta.gold"}).tasks
+    assert (task.prompt[0]["content"][0], task.answer) == ("a", "2")
+    assert task.columns.keys() >= {"Query", "meta", "ground_truth", "question", "answer"}
+    with pytest.raises(
+        UserError, match=r"columns\.query is `question`, but the data's columns are: Query, prompt"
+    ):
+        read([row], columns={"query": "question"})
+    with pytest.raises(UserError, match=r"Its columns are: Query\. data\.columns"):
+        read([{"Query": "a"}], None)
 
 
-def test_draws_depend_on_the_seed_alone():
-    stream = TaskStream(tasks(6), seed=0)
-    draws = stream.take(4) + stream.take(5)
-    assert draws == TaskStream(tasks(6), seed=0).take(9)
-    others = TaskStream(tasks(6), seed=1).take(9) + evaluation_draws(tasks(6), seed=0)
-    seeds = [draw.seed + sample for draw in draws + others for sample in range(64)]
-    assert len(set(seeds)) == len(seeds)
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.parquet"])
+def test_a_system_prompt_and_template_options_shape_chats(read_with_template, name):
+    user, system = {"role": "user", "content": "a"}, {"role": "system", "content": "b", "name": "x"}
+    rows = [
+        {"prompt": [user], "chat_template_kwargs": None},
+        {"prompt": [system, user], "chat_template_kwargs": {"mood": True}},
+        {"prompt": [user, {"role": "assistant", "content": "b"}], "chat_template_kwargs": {"other": 1}},
+    ]
+    texts, result = read_with_template(name, rows, system_prompt="c", chat_template_kwargs={"mood": False})
+    assert texts == ["dc<end>ea<end>fg", "dhb<end>ea<end>f", "dc<end>ea<end>fb"]
+    assert result.tasks[2].continued_text == "b" and len(result.messages) == 1
+
+
+def test_a_setting_that_cannot_act_is_reported(read_with_template):
+    settings = {"system_prompt": "c", "chat_template_kwargs": {"mod": False}}
+    texts, result = read_with_template("rows.jsonl", [{"prompt": "a"}], **settings)
+    assert texts == ["<s>a"]
+    assert "does not read data.chat_template_kwargs.mod" in result.messages[0]
+    assert "data.columns.question=prompt" in result.messages[-1]
+    texts, _ = read_with_template(
+        "rows.jsonl", [{"prompt": "a"}], system_prompt="c", columns={"question": "prompt"}
+    )
+    assert texts == ["dc<end>ea<end>f"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.train=[a, {path: b, wieght: 2}]", "Did you mean data.train.1.weight"),
+        ("data.train=[a, {path: b, weight: 0}]", "data.train.1.weight cannot be"),
+        ("data.eval={path: b, weight: 2}", "leave out `weight`"),
+    ],
+)
+def test_a_mistake_in_the_sources_gets_one_message(override, message):
+    with pytest.raises(UserError, match=rf"\A.*{message}.*\Z"):
+        read_overrides(Config, ["model.path=m", override])

@@ -15,7 +15,8 @@ from megarl.config.reader import read_config
 from megarl.config.rewards import PythonRewardConfig
 from megarl.config.sandbox import SandboxConfig
 from megarl.config.schema import RolloutConfig
-from megarl.data.tasks import RowNeeds, read_tasks
+from megarl.data.rows import Row
+from megarl.data.tasks import TaskMaker
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import UserError
 from megarl.pipelines.loading import Pipeline
@@ -26,7 +27,6 @@ from megarl.rewards.grader import Grader
 from megarl.rollout.desk import Desk, Station
 from megarl.rollout.engine import Sampling
 from megarl.sandbox import Suite
-from tests import tiny
 
 TEMPLATE = (
     "{% if tools %}<|start|>system\n{{ tools | tojson }}<|end|>\n{% endif %}"
@@ -84,8 +84,7 @@ def play(folder, grader, tmp_path):
             name = f"{tmp_path}/mine.py:mine"
         pipeline = Pipeline(RolloutConfig(pipeline=name, pipeline_options=options))
         tokenizer = Tokenizer(folder, pipeline.tools)
-        rows = str(tiny.write_rows(tmp_path / "rows.jsonl", [ROW]))
-        (task,) = read_tasks(rows, tokenizer, RowNeeds(9999, room, {"code"})).tasks
+        task = TaskMaker(tokenizer, 9999 + room, room, {"code"}).task(0, Row("rows.jsonl, line 1", ROW))
         station = Station(Actor(tokenizer, script), tokenizer, pipeline, grader)
         desk = Desk(station, Sampling(1, 1, None, room), 1, patience)
         desk.start(draw := Draw(0, task, 0), {})

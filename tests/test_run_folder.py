@@ -8,7 +8,6 @@ import pytest
 
 from megarl.checkpoints.identity import check_identity, identify
 from megarl.config.schema import Config
-from megarl.data.stream import TaskStream
 from megarl.errors import UserError
 from megarl.records import Task
 from megarl.runtime.run_folder import RunFolder
@@ -20,15 +19,6 @@ TASKS = [Task(index, "", f"prompt {index}", [1], {"answer": index}) for index in
 
 def config_for(folder, model="m", **run):
     return Config(model={"path": str(model)}, data={"train": "t"}, run={"dir": folder, **run})
-
-
-@pytest.mark.parametrize("steps_before", [2, 3])
-def test_a_stream_goes_on_in_the_order_of_an_unbroken_one(steps_before):
-    unbroken, resumed = TaskStream(TASKS, 5), TaskStream(TASKS, 5)
-    for _ in range(steps_before):
-        unbroken.take(2)
-    resumed.drawn = unbroken.drawn
-    assert [resumed.take(2) for _ in range(4)] == [unbroken.take(2) for _ in range(4)]
 
 
 def test_a_resume_takes_the_newest_whole_checkpoint_and_rewinds_the_records(tmp_path):

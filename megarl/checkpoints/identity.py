@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from megarl.config.schema import Config
+from megarl.data.task_set import TaskSet
 from megarl.errors import UserError
 from megarl.records import Task
 from megarl.runtime.pulse import PULSE
@@ -19,7 +20,8 @@ from megarl.weights.source import SourceModel
 
 type Identity = dict[str, Any]
 
-_ROWS = "has other rows, or max_new_tokens leaves room for other prompts"
+_ROWS = "has other rows, weights or settings in `data`, or max_new_tokens leaves room for other prompts"
+_DATA_SETTINGS = {"columns", "system_prompt", "chat_template_kwargs"}
 _CHANGES = {
     "model.path": "has other weights, or another config or tokenizer",
     "model.dtype": "differs",
@@ -31,18 +33,40 @@ _CHANGES = {
 
 
 def identify(
-    config: Config, source: SourceModel, train: Sequence[Task], held_out: Sequence[Task], world: World
+    config: Config,
+    source: SourceModel,
+    train: Sequence[Task | str],
+    held_out: Sequence[Task | str],
+    world: World,
+    is_format_1: bool = False,
 ) -> Identity:
     """A collective, in which each rank reads a share."""
     share = slice(world.rank, None, world.size)
+    settings = config.data.model_dump(include=_DATA_SETTINGS, exclude_defaults=True)
+    own = [json.dumps(settings, sort_keys=True)] if settings else []
     return {
+        "data.format": 1 if is_format_1 else 2,
         "model.path": _digest(_model_parts(source, share), world),
         "model.dtype": config.model.dtype,
-        "data.train": _digest(map(_row, train[share]), world),
+        "data.train": _digest(map(_row, [*train, *own][share]), world),
         "data.eval": _digest(map(_row, held_out[share]), world),
         "run.seed": config.run.seed,
         "algorithm.value_coef": bool(config.algorithm.value_coef),
     }
+
+
+def contents(sets: Sequence[TaskSet]) -> list[Task | str]:
+    """A large source counts by its files' bytes, since making all its tasks would take too long."""
+    parts: list[Task | str] = []
+    for each in sets:
+        if each.is_large:
+            usable = each.numbers if each.is_vetted else len(each.numbers)
+            parts.append(json.dumps([each.first, [file.digest for file in each.rows.files], usable]))
+        else:
+            parts += each.tried.values()
+        if weight := each.rows.source.weight:
+            parts.append(f"from row {each.first}, weight {weight}")
+    return parts
 
 
 def check_identity(now: Identity, saved: Identity, checkpoint: Path) -> None:
@@ -61,8 +85,10 @@ def _model_parts(source: SourceModel, share: slice) -> Iterator[tuple[str, Any]]
         yield path.name, path.read_bytes()
 
 
-def _row(task: Task) -> tuple[str, bytes]:
+def _row(task: Task | str) -> tuple[str, bytes]:
     """Not its token ids, since some chat templates print today's date."""
+    if isinstance(task, str):
+        return "", task.encode()
     return str(task.index), json.dumps([task.prompt, task.columns], sort_keys=True, default=repr).encode()
 
 

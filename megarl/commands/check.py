@@ -70,10 +70,12 @@ def _check_with_model(config: Config, outline: ModelOutline, problems: _Problems
     with problems.noting():
         _check_weights(config, outline.folder)
     with problems.noting():
-        tokenizer = Tokenizer(outline.folder, Pipeline(config.rollout).tools)
-        train_tasks, held_out = read_run_data(config, model.max_position_embeddings, tokenizer, print)
-        prompt_tokens = max(len(task.prompt_ids) for task in train_tasks + held_out.tasks)
-        _try_rewards(config, train_tasks + held_out.tasks, tokenizer)
+        tokenizer = Tokenizer(
+            outline.folder, Pipeline(config.rollout).tools, config.data.chat_template_kwargs
+        )
+        data = read_run_data(config, model.max_position_embeddings, tokenizer, print)
+        prompt_tokens = max(each.longest for each in data.train + data.eval)
+        _try_rewards(config, data.examples, tokenizer)
     with problems.noting():
         if config.reference.function:  # a server may exist only once the job does
             ExternalReference(config).check_vocabulary(Tokenizer(outline.folder))
@@ -95,15 +97,11 @@ def _check_weights(config: Config, folder: Path) -> None:
 
 
 def _try_rewards(config: Config, tasks: list[Task], tokenizer: Tokenizer) -> None:
-    """Grades a made-up completion for one row of each kind."""
-    kinds: dict[tuple[object, ...], Task] = {}
-    for task in tasks:
-        file = task.origin.rpartition(",")[0]
-        kinds.setdefault((file, str(task.columns.get("data_source")), not task.suite, not task.answer), task)
+    """Grades a made-up completion for each of the first tasks, which differ in kind."""
     ids = tokenizer.encode_completion(_TRIAL_COMPLETION)
     # Grading nodes exist only inside the job, and a login node is shared.
     sandbox = job_sandbox(config).model_copy(update={"nodes": None, "workers": 1})
-    trials, rewards = list(kinds.values())[:_MOST_TRIALS], config.rewards or rewards_for(tasks)
+    trials, rewards = tasks[:_MOST_TRIALS], config.rewards or rewards_for(tasks)
     with closing(Grader(rewards, sandbox, graders_on_node=1)) as grader:
         if grader.sandbox_description:
             print(f"Sandbox: {grader.sandbox_description}")

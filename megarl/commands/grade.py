@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from megarl.config.code_reward import CodeRewardConfig
+from megarl.config.data import Source
 from megarl.config.reader import read_overrides
 from megarl.config.sandbox import SandboxConfig
-from megarl.config.section import Section
+from megarl.config.section import Section, Text
 from megarl.data.code_sets import CodeProblem, UnusableRow, code_problem, reference_solution
-from megarl.data.rows import Row, read_rows
+from megarl.data.columns import with_known_names
+from megarl.data.rows import Row, Rows, read_rows
 from megarl.errors import UserError
 from megarl.sandbox import Pool, Status, Verdict
 from megarl.sandbox.extract import with_stub
@@ -25,7 +27,14 @@ _UNUSABLE_ROW = "unusable_row"
 _NO_REFERENCE = "no_reference"
 
 
+class _DataSettings(Section):
+    columns: dict[Text, Text] = Field(default_factory=dict)
+    config: Text | None = None
+    split: Text | None = None
+
+
 class GradeSettings(Section):
+    data: _DataSettings = _DataSettings()
     sandbox: SandboxConfig = SandboxConfig()
     rewards: list[CodeRewardConfig] = Field(default=[CodeRewardConfig()], min_length=1, max_length=1)
 
@@ -47,14 +56,17 @@ def run_grading(data: str, completions: str | None, overrides: Sequence[str]) ->
     """Without `completions`, grades the rows' own solutions."""
     # With the list in place, its keys can be set as in training: rewards.0.partial_credit=true.
     settings = read_overrides(GradeSettings, ["rewards=[{}]", *overrides])
-    rows = list(read_rows(data))
+    rows = Rows(Source(path=data, config=settings.data.config, split=settings.data.split))
     if completions is None:
         entries = [_Entry(index, None) for index in range(len(rows))]
     else:
         entries = [_read_entry(line, len(rows)) for line in read_rows(completions)]
     if not entries:
         raise UserError(f"{completions or data} holds nothing to grade.")
-    problems = {index: _read_problem(rows[index]) for index in {entry.row_number for entry in entries}}
+    graded = {
+        index: _named(rows[index], settings) for index in sorted({entry.row_number for entry in entries})
+    }
+    problems = {index: _read_problem(row) for index, row in graded.items()}
     unusable = [problem for problem in problems.values() if isinstance(problem, _Ungraded)]
     if len(unusable) == len(problems):
         raise UserError(f"No row to grade has usable tests. {unusable[0].detail}.")
@@ -62,7 +74,7 @@ def run_grading(data: str, completions: str | None, overrides: Sequence[str]) ->
     with Pool(settings.sandbox) as pool:
         print(f"Sandbox: {pool.description}", file=sys.stderr)
         began, reward = time.monotonic(), settings.rewards[0]
-        waits = [_start(pool, reward, rows[index], problems[index], text) for index, text in entries]
+        waits = [_start(pool, reward, graded[index], problems[index], text) for index, text in entries]
         lines = [
             _print_line(entry.row_number, wait, reward.weight)
             for entry, wait in zip(entries, waits, strict=True)
@@ -71,6 +83,10 @@ def run_grading(data: str, completions: str | None, overrides: Sequence[str]) ->
         if settings.sandbox.nodes:
             counts = (f"{count} on {node or 'this node'}" for node, count in pool.graded.items())
             print(f"Distinct programs: {', '.join(counts)}.", file=sys.stderr)
+
+
+def _named(row: Row, settings: GradeSettings) -> Row:
+    return Row(row.origin, with_known_names(row.columns, settings.data.columns))
 
 
 def _read_entry(line: Row, rows: int) -> _Entry:

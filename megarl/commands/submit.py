@@ -43,7 +43,7 @@ def _with_fetched_model(config: Config) -> Config:
 
     outline = open_outline(config.model.path)
     check_layout(outline.config, config.parallel, config.rollout.tensor_parallel, planned_placement(config))
-    tokenizer = Tokenizer(outline.folder, Pipeline(config.rollout).tools)
+    tokenizer = Tokenizer(outline.folder, Pipeline(config.rollout).tools, config.data.chat_template_kwargs)
     read_run_data(config, outline.config.max_position_embeddings, tokenizer, print)
     model = config.model.model_copy(update={"path": str(fetch_model(config.model.path).absolute())})
     return config.model_copy(update={"model": model})

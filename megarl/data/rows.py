@@ -1,51 +1,102 @@
-"""Reads the rows of a JSON Lines file."""
+"""Finds the files of a source, and the reader for each."""
 
-import json
-from collections.abc import Iterator
-from decimal import Decimal
-from typing import Any, NamedTuple
+import gzip
+import zlib
+from bisect import bisect_right
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
+from itertools import accumulate
+from pathlib import Path
 
+from megarl.config.data import Source
 from megarl.config.packaged import data_path
+from megarl.data.columns import ground_truth
+from megarl.data.readers.blocks import Block, in_blocks
+from megarl.data.readers.csv_files import csv_rows
+from megarl.data.readers.hub import open_data_set
+from megarl.data.readers.json_files import json_document, json_lines
+from megarl.data.store import Row, StoredRows
 from megarl.errors import UserError
 
+__all__ = ["Row", "Rows", "ground_truth", "read_rows"]
 
-class Row(NamedTuple):
-    origin: str  # file and line, for messages
-    columns: dict[str, Any]
+_TEXT_READERS = {".json": json_document, ".csv": csv_rows, ".tsv": csv_rows}
+_FORMATS = "megarl reads .jsonl, .json, .csv and .tsv in UTF-8, each also as .gz, and .parquet."
+
+
+class Rows:
+    """All the rows of a source, numbered through its files."""
+
+    def __init__(
+        self,
+        source: Source,
+        prompt_columns: Set[str] = frozenset(),
+        usual_splits: tuple[str, ...] = ("train",),
+    ) -> None:
+        self.source = source
+        if source.is_hub_name or data_path(source.path).is_dir():
+            self.files = [_open_data_set(source, prompt_columns, usual_splits)]
+        elif not (paths := source.paths):
+            raise UserError(f"No file matches {source.path}.")
+        elif source.config or source.split:
+            raise UserError(f"{source.path} is no Hugging Face data set, so leave out `config` and `split`.")
+        else:
+            names = [source.path] if paths == [data_path(source.path)] else map(str, paths)
+            self.files = [_open_file(*each, prompt_columns) for each in zip(paths, names, strict=True)]
+        self.firsts = [0, *accumulate(map(len, self.files))]
+        self.names = list(dict.fromkeys(name for file in self.files for name in file.index.names))
+        self.size = sum(file.index.offsets[-1] for file in self.files)  # in bytes, unpacked
+
+    def __len__(self) -> int:
+        return self.firsts[-1]
+
+    def __getitem__(self, number: int) -> Row:
+        file = bisect_right(self.firsts, number) - 1
+        return self.files[file][number - self.firsts[file]]
 
 
 def read_rows(source: str) -> Iterator[Row]:
-    """Blank lines are not rows."""
+    return (row for file in Rows(Source(path=source)).files for row in file)
+
+
+def _open_data_set(source: Source, prompt_columns: Set[str], usual_splits: tuple[str, ...]) -> StoredRows:
+    from megarl.data.readers.tables import data_set_blocks
+
+    data_set = open_data_set(source, usual_splits)
+    files = [Path(file["filename"]) for file in data_set.cache_files]
+    terms = f"{source.split} {sorted(prompt_columns)}"
+    return StoredRows(str(source), files, data_set_blocks(data_set, prompt_columns), terms)
+
+
+def _open_file(path: Path, name: str, prompt_columns: Set[str]) -> StoredRows:
+    with _explaining(name):
+        terms = f"{path.suffixes} {sorted(prompt_columns)}"
+        return StoredRows(name, [path], _blocks(path, name, prompt_columns), terms)
+
+
+def _blocks(path: Path, name: str, prompt_columns: Set[str]) -> Iterator[Block]:
+    plain = Path(path.name.lower().removesuffix(".gz"))
+    with _explaining(name):
+        if plain.suffix == ".parquet":
+            from megarl.data.readers.tables import parquet_blocks
+
+            yield from parquet_blocks(path, name, prompt_columns)
+        else:
+            with (gzip.open if path.suffix.lower() == ".gz" else open)(
+                path, "rt", encoding="utf-8-sig"
+            ) as file:
+                yield from in_blocks(_TEXT_READERS.get(plain.suffix, json_lines)(file, name), prompt_columns)
+
+
+@contextmanager
+def _explaining(name: str) -> Iterator[None]:
     try:
-        with data_path(source).open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(file, start=1):
-                if line.strip():
-                    yield _parse(line, f"{source}, line {number}")
-    except OSError as error:
-        raise UserError(f"Cannot read the data file {source}: {error.strerror}.") from None
+        yield
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(
+            f"Cannot read the data file {name}: {getattr(error, 'strerror', 0) or error}."
+        ) from None
     except UnicodeDecodeError:
-        raise UserError(f"{source} is not UTF-8 text. Save it as JSON Lines in UTF-8.") from None
-
-
-def ground_truth(columns: dict[str, Any]) -> Any:
-    """The row's expected answer as it is stored, or None."""
-    reward_model = columns.get("reward_model")
-    stored = [reward_model.get("ground_truth")] if isinstance(reward_model, dict) else []
-    stored += [columns.get("ground_truth"), columns.get("answer")]
-    return next((value for value in stored if value is not None), None)
-
-
-def _integer(digits: str) -> int:
-    """int() alone refuses over 4,300 digits, which a test's expected result may have."""
-    return int(digits) if len(digits) < 4300 else int(Decimal(digits))
-
-
-def _parse(line: str, origin: str) -> Row:
-    expected = "Each line must hold one JSON object."
-    try:
-        columns = json.loads(line, parse_int=_integer)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{origin}, column {error.colno}: {error.msg}. {expected}") from None
-    if not isinstance(columns, dict):
-        raise UserError(f"{origin} holds a {type(columns).__name__}. {expected}")
-    return Row(origin, columns)
+        raise UserError(f"{name} is not UTF-8 text. {_FORMATS} In Excel, save as CSV UTF-8.") from None
+    except RecursionError:
+        raise UserError(f"{name} has a row that is nested too deeply to read.") from None

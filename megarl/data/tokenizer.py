@@ -15,7 +15,10 @@ _MARK = "megarl-marks-this-place"
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, tools: list[dict[str, Any]] | None = None) -> None:
+    def __init__(
+        self, folder: Path, tools: list[dict[str, Any]] | None = None, options: dict[str, Any] | None = None
+    ) -> None:
+        """`options` are for the chat template."""
         # Chat models often name one id that ends a document and another that ends a turn, in different files.
         stop_ids = set()
         for path in filter(Path.exists, (folder / "config.json", folder / "generation_config.json")):
@@ -34,21 +37,22 @@ class Tokenizer:
         self.stop_ids: frozenset[int] = frozenset(stop_ids - {None})
         added = self._tokenizer.added_tokens_decoder.items()
         self._hidden_ids = {index for index, token in added if token.special and token.content not in _TAGS}
-        self._tools = tools
+        self._options = {"tools": tools, "add_generation_prompt": True} | (options or {})
         self._control_texts = [
             token.content for _, token in added if token.special or token.content[:1] == "<"
         ]
         question = [{"role": "user", "content": _MARK}]
         if tools and not (
-            self._tokenizer.chat_template and self._render(question) != self._render(question, False)
+            self._tokenizer.chat_template
+            and self._render(question) != self._render(question, {"tools": None})
         ):
             raise UserError(
                 f"rollout.pipeline has tools, but the chat template in {folder} does not list tools."
             )
 
-    def encode(self, prompt: str | Messages) -> list[int]:
+    def encode(self, prompt: str | Messages, options: dict[str, Any] | None = None) -> list[int]:
         """Raises ValueError for a prompt that this model cannot be given."""
-        text = prompt if isinstance(prompt, str) else self._render(prompt)
+        text = prompt if isinstance(prompt, str) else self._render(prompt, options)
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -94,14 +98,19 @@ class Tokenizer:
         """Some chat templates open the think block for the model."""
         return self._tokenizer.decode(prompt_ids[-8:]).rstrip().endswith("<think>")
 
-    def _render(self, messages: Messages, with_tools: bool = True) -> str:
+    def template_reads(self, name: str) -> bool:
+        return name in str(self._tokenizer.chat_template)
+
+    def _render(self, messages: Messages, options: dict[str, Any] | None = None) -> str:
         if not self._tokenizer.chat_template:
             raise ValueError("the model has no chat template, so give the row a string in `prompt`")
+        # Parquet gives every message the fields of all, as null, and templates ask which fields there are.
+        messages = [{key: value for key, value in each.items() if value is not None} for each in messages]
         try:
             return self._tokenizer.apply_chat_template(
-                messages, self._tools if with_tools else None, add_generation_prompt=True, tokenize=False
+                messages, **self._options | (options or {}) | {"tokenize": False}
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise ValueError(f"the model's chat template refuses these messages ({error})") from None
 
     def decode(self, prompt_ids: list[int], completion_ids: list[int]) -> str:

@@ -12,7 +12,7 @@ _AFTER_PHRASE = re.compile(r"(?:[\s:]|\$\$|\\\[)*+(.*?)(?:[.!](?:\s|$)|\n|$)")
 
 def final_answer(text: str) -> str | None:
     """The last boxed answer, else the last in answer tags, after `####`, or after a final-answer phrase."""
-    for find in (_boxed, _tagged, _after_hashes, _after_phrase):
+    for find in (boxed, _tagged, _after_hashes, _after_phrase):
         if (answer := find(text)) is not None:
             return answer.strip().removesuffix(".") or None
     return None
@@ -34,7 +34,7 @@ def closing_brace(text: str, start: int, end: int) -> int | None:
     return None
 
 
-def _boxed(text: str) -> str | None:
+def boxed(text: str) -> str | None:
     """A box that is never closed was cut off, so the one before it counts."""
     end = len(text)
     for box in reversed(list(_BOX.finditer(text))):

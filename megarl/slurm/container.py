@@ -1,8 +1,9 @@
 """The command that runs a node's torchrun inside the training container."""
 
+import os
 from pathlib import Path
 
-from huggingface_hub.constants import HF_HUB_CACHE
+from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
 
 from megarl.config import packaged
 from megarl.config.rewards import PythonRewardConfig
@@ -75,7 +76,9 @@ def _folders_in_use(config: Config) -> list[Path]:
     data = [_absolute(packaged.data_path(each)) for each in config.data.files]
     files += [path for path in data if path.parent != packaged.FOLDER]  # the image has its own of those
     models = map(_model_folder, filter(None, (config.model.path, config.reference.tokenizer)))
-    paths = [_absolute(config.run.dir), *models, *(each.parent for each in files)]
+    downloads = [HF_HUB_CACHE, os.environ.get("HF_DATASETS_CACHE", f"{HF_HOME}/datasets")]
+    data_sets = map(_absolute, downloads if config.data.uses_hub else [])
+    paths = [_absolute(config.run.dir), *models, *data_sets, *(each.parent for each in files)]
     # A link is of no use without what it points to.
     return [*paths, *(path.resolve() for path in paths), *(file.resolve().parent for file in files)]
 

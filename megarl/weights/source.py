@@ -21,7 +21,7 @@ from megarl.weights.safetensors_reader import SafetensorsReader
 from megarl.weights.stored import StoredWeights
 
 VERSION_FILE = "megarl.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 differs only in how a run's data is read
 _ROPE_TYPES = ("default", "linear", "llama3")
 # Fields that change the model's output, with the one value that is implemented.
 _REQUIRED_VALUES = {
@@ -135,9 +135,9 @@ def _check_checkpoint(folder: Path) -> None:
         version = json.loads(path.read_bytes())["format_version"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"Cannot read format_version from {path}: {error}") from None
-    if version != FORMAT_VERSION:
+    if version not in (1, FORMAT_VERSION):
         raise UserError(
-            f"{path} has format_version {version}, and this megarl reads {FORMAT_VERSION}. "
+            f"{path} has format_version {version}, and this megarl reads 1 to {FORMAT_VERSION}. "
             "Convert it to Hugging Face format with the megarl that wrote it."
         )
 

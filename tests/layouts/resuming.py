@@ -11,7 +11,7 @@ from megarl.checkpoints.identity import identify
 from megarl.checkpoints.progress import Progress, read_progress, restore
 from megarl.checkpoints.tensors import copy_to_host
 from megarl.checkpoints.writer import CheckpointWriter
-from megarl.data.stream import TaskStream
+from megarl.data.stream import Mix, TaskStream
 from megarl.errors import UserError
 from megarl.weights.source import open_path
 from tests import oracle
@@ -27,6 +27,10 @@ def _next_update(rig):
     return {name: tensor - before[name] for name, tensor in rig.whole().items()}, metrics
 
 
+def _stream():
+    return TaskStream(Mix([], lambda row: None), 0)
+
+
 def _identity(rig):
     return identify(rig.config, rig.source, [group.draw.task for group in awkward_groups(0)], [], rig.world)
 
@@ -37,7 +41,7 @@ def resuming(placement, models, model, layout, saved_at, dtype):
     for seed in range(2):
         rig.step(awkward_groups(seed))
     path = rig.world.broadcast(Path(tempfile.mkdtemp(dir=models.parent)) / "checkpoint")
-    saved, progress = rig.whole(), Progress.of(_identity(rig), rig.learner, TaskStream([], 0), [])
+    saved, progress = rig.whole(), Progress.of(_identity(rig), rig.learner, _stream(), [])
     writer = CheckpointWriter(rig.source, rig.world)
     writing = writer.start(copy_to_host(rig.trainer), {}, progress, path, lambda: None)
     expected, expected_metrics = _next_update(rig)  # while the checkpoint is being written
@@ -45,7 +49,7 @@ def resuming(placement, models, model, layout, saved_at, dtype):
     rig.world.barrier()
 
     rig = Rig(placement, models / model, layout, _STATEFUL, dtype)
-    restore(path, read_progress(path, _identity(rig), rig.config), rig.config, rig.learner, TaskStream([], 0))
+    restore(path, read_progress(path, _identity(rig), rig.config), rig.config, rig.learner, _stream())
     restored, as_model = rig.whole(), dict(open_path(str(path)).tensors())
     update, metrics = _next_update(rig)
     return {

@@ -225,3 +225,36 @@ def test_packed_tests_are_never_unpickled(tmp_path):
     with pytest.raises(UnusableRow, match="something other than text"):
         code_problem({"private_test_cases": packed(MakesFolder())})
     assert not (tmp_path / "made").exists()
+
+
+CALLS = {"inputs": ["1\n2"], "outputs": ["3"], "fn_name": "add"}
+CHECK = "def check(candidate):\n    assert candidate(1, 2) == 3\n\ncheck(Solution().add)"
+METHOD = "class Solution:\n    def add(self, a, b) -> Optional[int]:\n        return a + b"
+
+
+@pytest.mark.parametrize(
+    ("truth", "program"),
+    [
+        (json.dumps(STREAMS["input_output"]), SUM),
+        (STREAMS["input_output"] | {"fn_name": None, "functional": None}, SUM),
+        (json.dumps([{"input": "1 2", "output": "3", "testtype": "stdin"}]), SUM),
+        (packed(json.dumps(CALLS)), METHOD),
+        (json.dumps([{"input": "1\n2", "output": "3", "metadata": {"func_name": "add"}}]), METHOD),
+        (json.dumps({"functional": CHECK}), METHOD),
+        (json.dumps({"assert_case": TESTS}), "def add(a, b):\n    return a + b"),
+    ],
+)
+def test_verls_ground_truth_may_hold_the_tests(grade, truth, program):
+    row = {"prompt": [{"role": "user", "content": "Add."}], "reward_model": {"ground_truth": truth}}
+    row["input_output"] = {"inputs": None, "outputs": None}
+    assert code_problem(row).statement is None
+    assert status(grade, row, f"```python\n{program}\n```") == "passed"
+    wrong = program.replace("+", "-").replace("sum", "max")
+    assert status(grade, row, f"```python\n{wrong}\n```") == "wrong_answer"
+
+
+def test_a_ground_truth_that_is_an_answer_is_no_test_and_a_damaged_one_is_no_answer():
+    for truth in ("{1, 2}", "[1, 2]", "72", '{"target": 3}', {"target": 3}, None):
+        assert code_problem({"reward_model": {"ground_truth": truth}}) is None
+    with pytest.raises(UnusableRow, match="not valid JSON"):
+        code_problem({"reward_model": {"ground_truth": '{"inputs": ["1"], "outp'}})

@@ -14,7 +14,7 @@ _LARGEST_UNPACKED = 1 << 31
 _PICKLED_TEXT = {"UNICODE", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"}
 _PICKLE_FRAMING = {"PROTO", "FRAME", "MEMOIZE", "PUT", "BINPUT", "STOP"}
 # LeetCode imports these for every solution, so its starter code, and solutions in its style, do not.
-_LEETCODE_IMPORTS = """\
+LEETCODE_IMPORTS = """\
 import bisect, collections, copy, functools, heapq, itertools, math, operator, random, re, string, sys
 from operator import *
 from string import *
@@ -56,7 +56,7 @@ def live_code_bench_problem(row: Row) -> CodeProblem:
     for field in ("public_test_cases", "private_test_cases"):
         part = row.get(field) or []
         if isinstance(part, str) and not part.lstrip().startswith("["):
-            part = _unpack(part, field)
+            part = unpack(part, field)
         tests += _cases(from_json(part, field), field)
     metadata = from_json(row.get("metadata") or {}, "metadata")
     name = metadata.get("func_name") if isinstance(metadata, Mapping) else None
@@ -65,7 +65,7 @@ def live_code_bench_problem(row: Row) -> CodeProblem:
     return _problem(row, tests, name)
 
 
-def _unpack(packed: str, field: str) -> str:
+def unpack(packed: str, field: str) -> str:
     """The text in a compressed pickle. The pickle is only parsed, since loading one can run any code."""
     try:
         pickled = zlib.decompressobj().decompress(base64.b64decode(packed), _LARGEST_UNPACKED)
@@ -110,7 +110,7 @@ def _problem(row: Row, tests: list[tuple[Any, Any]], name: Any) -> CodeProblem:
     starter = str(row.get("starter_code") or "").strip("\n")
     if starter.strip():
         request += f" Start from:\n```python\n{starter}\n```"
-    stub = _LEETCODE_IMPORTS if starter.strip() else ""
+    stub = LEETCODE_IMPORTS if starter.strip() else ""
     return CodeProblem(Suite.calls(name, _call_tests(tests), stub), statement(row, request))
 
 
