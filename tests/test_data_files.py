@@ -119,6 +119,7 @@ def test_csv_as_people_save_it(read, tmp_path, content):
         ("a.csv", b'question,answer\na,1\n"b,2\nc,3\n', "a.csv, line 3: unexpected end"),
         ("a.csv", b"question,answer,answer\na,1,2\n", "two columns are named `answer`"),
         ("a.csv", b"question,answer\n\n,1\n", "a.csv, line 3: the row needs"),
+        ("a.csv", b"question;answer\na;1,005\nb;0,125\n", "line 3: the answer 0,125 may have a decimal"),
         ("a.csv", "question\né".encode("cp1252"), "save as CSV UTF-8"),
         ("a.json", b'[{"prompt": "a"},\n {"prompt" "b"}]', "a.json, line 2, column 12"),
         ("a.json", b'[{"prompt": "a"}\n {"prompt": "b"}]', "a.json, line 2, column 2"),

@@ -14,13 +14,12 @@ from megarl.data.columns import ground_truth
 from megarl.data.readers.blocks import Block, in_blocks
 from megarl.data.readers.csv_files import csv_rows
 from megarl.data.readers.hub import open_data_set
-from megarl.data.readers.json_files import json_document, json_lines
+from megarl.data.readers.json_files import json_rows
 from megarl.data.store import Row, StoredRows
 from megarl.errors import UserError
 
 __all__ = ["Row", "Rows", "ground_truth", "read_rows"]
 
-_TEXT_READERS = {".json": json_document, ".csv": csv_rows, ".tsv": csv_rows}
 _FORMATS = "megarl reads .jsonl, .json, .csv and .tsv in UTF-8, each also as .gz, and .parquet."
 
 
@@ -82,10 +81,10 @@ def _blocks(path: Path, name: str, prompt_columns: Set[str]) -> Iterator[Block]:
 
             yield from parquet_blocks(path, name, prompt_columns)
         else:
-            with (gzip.open if path.suffix.lower() == ".gz" else open)(
-                path, "rt", encoding="utf-8-sig"
-            ) as file:
-                yield from in_blocks(_TEXT_READERS.get(plain.suffix, json_lines)(file, name), prompt_columns)
+            opener = gzip.open if path.suffix.lower() == ".gz" else open
+            read = csv_rows if plain.suffix in (".csv", ".tsv") else json_rows
+            with opener(path, "rt", encoding="utf-8-sig") as file:
+                yield from in_blocks(read(file, name), prompt_columns)
 
 
 @contextmanager

@@ -7,6 +7,8 @@ from decimal import Decimal
 from itertools import chain
 from typing import Any, TextIO
 
+from pydantic_core import from_json
+
 from megarl.data.readers.blocks import Placed
 from megarl.errors import UserError
 
@@ -14,32 +16,32 @@ from megarl.errors import UserError
 _DECODER = json.JSONDecoder(parse_int=lambda digits: int(digits if len(digits) < 4300 else Decimal(digits)))
 _SPACE = re.compile(r"\s*")
 # A list of objects, which may be the only value of an outer object, as in {"data": [...]}.
-_LIST_START = re.compile(r'\s*(\{\s*"(?!prompt"|messages")[^"]*"\s*:\s*)?\[(?=\s*[{\]])')
+_LIST_START = re.compile(r'\s*(\{\s*"(?:data|rows|examples)"\s*:\s*)?\[(?=\s*[{\]])')
 _ONE_A_LINE = "Each line must hold one JSON object."
 
 
-def json_lines(lines: Iterable[str], name: str) -> Iterator[tuple[Placed, int]]:
+def json_rows(file: TextIO, name: str) -> Iterator[tuple[Placed, int]]:
+    """The name does not tell: files named .json hold JSON Lines as often as a list."""
+    head = file.read(4096) + file.readline() + file.readline()
+    start = _LIST_START.match(head)
+    if not start or (start[1] and re.search(r"\}[ \t]*\n\s*\{", head)):
+        return _lines(chain(head.removesuffix("\n").split("\n"), file), name)
+    return _list_items(head + file.read(), start.end(), "]}" if start[1] else "]", name)
+
+
+def _lines(lines: Iterable[str], name: str) -> Iterator[tuple[Placed, int]]:
     """Blank lines are not rows."""
     for number, line in enumerate(lines, start=1):
         # Joining files leaves their byte-order marks at the start of lines.
         if (line := line.removeprefix("\ufeff")) and not line.isspace():
             place = f"line {number}"
             try:
-                columns = _DECODER.decode(line)
+                columns = _parse(line)
             except json.JSONDecodeError as error:
                 raise UserError(
                     f"{name}, {place}, column {error.pos + 1}: {error.msg}. {_ONE_A_LINE}"
                 ) from None
             yield (place, _checked(columns, name, place, _ONE_A_LINE)), len(line)
-
-
-def json_document(file: TextIO, name: str) -> Iterator[tuple[Placed, int]]:
-    """Files named .json hold JSON Lines as often as a list."""
-    head = file.read(4096) + file.readline()
-    start = _LIST_START.match(head)
-    if not start or (start[1] and re.search(r"\}[ \t]*\n\s*\{", head)):
-        return json_lines(chain(head.removesuffix("\n").split("\n"), file), name)
-    return _list_items(head + file.read(), start.end(), "]}" if start[1] else "]", name)
 
 
 def _list_items(text: str, at: int, ending: str, name: str) -> Iterator[tuple[Placed, int]]:
@@ -59,6 +61,13 @@ def _list_items(text: str, at: int, ending: str, name: str) -> Iterator[tuple[Pl
             raise json.JSONDecodeError("Expecting the file to end with the list", text, start)
     except json.JSONDecodeError as error:
         raise UserError(f"{name}, line {error.lineno}, column {error.colno}: {error.msg}. {advice}") from None
+
+
+def _parse(line: str) -> Any:
+    try:
+        return from_json(line)  # twice as fast, but it refuses very long numbers and half a surrogate pair
+    except ValueError:
+        return _DECODER.decode(line)
 
 
 def _after_space(text: str, at: int) -> int:
