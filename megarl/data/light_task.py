@@ -24,11 +24,11 @@ class LightTask(Task):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     @property
-    def columns(self) -> dict[str, Any]:  # type: ignore[override]
+    def columns(self) -> dict[str, Any]:
         return self._maker.columns(self._rows[self._position])
 
     @property
-    def suite(self) -> Suite | None:  # type: ignore[override]
+    def suite(self) -> Suite | None:
         return _suite(self) if self._has_suite else None
 
 

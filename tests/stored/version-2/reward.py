@@ -1,0 +1,2 @@
+def length(completions):
+    return [len(text) / 10 for text in completions]
