@@ -2,14 +2,17 @@
 
 import gzip
 import json
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from megarl.config.data import DataConfig, Source
+from megarl.config.schema import Config
 from megarl.data.rows import read_rows
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import UserError
+from megarl.slurm.container import container_command
 from tests.reading import read_data, saved
 
 ROWS = [
@@ -135,3 +138,13 @@ def test_csv_as_people_save_it(read, tmp_path, content):
 def test_a_bad_file_is_named_with_the_place(read, tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
         read(saved(tmp_path / name, content))
+
+
+def test_a_container_gets_the_folders_of_globs_and_of_downloads(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_CACHE", "/downloads")
+    saved(tmp_path / "a" / "deep" / "rows.csv", ROWS)
+    data = {"train": [str(tmp_path / "*" / "**" / "*.csv"), "openai/gsm8k"]}
+    config = Config(model={"path": "m"}, data=data, slurm={"container": {"image": "x.sif"}})
+    assert {f"--bind={tmp_path}/a/deep", "--bind=/downloads"} <= set(
+        container_command(config, Path("/cache"))
+    )
