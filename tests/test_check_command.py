@@ -52,7 +52,7 @@ def test_a_name_on_hugging_face_is_checked_without_its_weights(check, models, mo
 
 def test_every_problem_is_shown_at_once(check, models):
     shutil.copytree(models / "llama", "hollow", ignore=shutil.ignore_patterns("*.safetensors"))
-    tiny.write_rows("rows.jsonl", [*ROWS, {"prompt": 7}])
+    tiny.write_rows("rows.jsonl", [*ROWS, {"prompt": [7]}])
     faults = {
         "model.path=hollow": "hollow",
         "data.eval=null": "rows.jsonl, line 4",
