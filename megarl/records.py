@@ -31,11 +31,7 @@ class Task:
     @property
     def continued_text(self) -> str:
         """What a completion goes on from, as far as that decides which part of it is the program."""
-        if isinstance(self.prompt, str):
-            return self.prompt
-        if self.prompt[-1]["role"] == "assistant":
-            return self.prompt[-1]["content"]
-        return "<think>" if self.starts_thinking else ""
+        return self.prompt if isinstance(self.prompt, str) else "<think>" if self.starts_thinking else ""
 
 
 @dataclass(frozen=True)

@@ -223,8 +223,8 @@ def test_a_system_prompt_and_template_options_shape_chats(read_with_template, na
         {"prompt": [user, {"role": "assistant", "content": "b"}], "chat_template_kwargs": {"other": 1}},
     ]
     texts, result = read_with_template(name, rows, system_prompt="c", chat_template_kwargs={"mood": False})
-    assert texts == ["dc<end>ea<end>fg", "dhb<end>ea<end>f", "dc<end>ea<end>fb"]
-    assert result.tasks[2].continued_text == "b" and len(result.messages) == 1
+    assert texts == ["dc<end>ea<end>fg", "dhb<end>ea<end>f", "dc<end>ea<end>fb<end>fg"]
+    assert len(result.messages) == 1
 
 
 def test_a_setting_that_cannot_act_is_reported(read_with_template):

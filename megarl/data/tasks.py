@@ -117,10 +117,7 @@ class TaskMaker:
             return {}
         if not isinstance(own := columns.get("chat_template_kwargs") or {}, dict):
             raise ValueError("`chat_template_kwargs` must be an object")
-        options = {name: value for name, value in own.items() if value is not None}
-        if prompt[-1]["role"] == "assistant":
-            return options | {"continue_final_message": True, "add_generation_prompt": False}
-        return options
+        return {name: value for name, value in own.items() if value is not None}
 
 
 def _as_text(value: Any) -> Any:
