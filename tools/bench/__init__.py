@@ -1,1 +1,1 @@
-"""The benchmarks behind docs/performance.md."""
+"""The benchmarks behind the figures in docs/. Run each from a checkout, as `python -m tools.bench.NAME`."""

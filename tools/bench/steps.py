@@ -8,12 +8,11 @@ It needs the `benchmark` extra. Each figure is that of the fastest step.
 import argparse
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tools.bench import shapes
+from tools.bench.commands import read_steps, run_module
 from tools.bench.shapes import MODEL, SHAPES, Shape, prompt_rows
 
 SYSTEMS = ["megarl", "trl", "plain"]
@@ -38,17 +37,13 @@ def megarl_command(shape: Shape, steps: int, folder: Path) -> list[str]:
 
 
 def measure(system: str, shape: str, options: argparse.Namespace) -> dict[str, float]:
-    with TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
+    with TemporaryDirectory() as folder:
         if system == "megarl":
             command = megarl_command(SHAPES[shape], options.steps, Path(folder)) + options.overrides
         else:
             command = ["tools.bench.peers", system, shape, options.peer_dtype, str(options.steps), folder]
-        process = subprocess.Popen([sys.executable, "-m", *command], stdout=output, stderr=output)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit(f"{system} failed:\n{log.read_text()[-4000:]}")
-        steps = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-        return min(steps, key=lambda step: step["time/step"]) | {"peak_gb": usage.ru_maxrss * 1024 / 1e9}
+        cost = run_module(*command)
+        return min(read_steps(Path(folder)), key=lambda step: step["time/step"]) | {"peak_gb": cost.peak_gb}
 
 
 def main() -> None:
@@ -72,7 +67,7 @@ def main() -> None:
                 line += ", ".join(
                     f"{name} {figures[f'time/{name}'] / step:.1%}" for name in ("sync", "grade")
                 )
-                line += f"; training at {figures.get('throughput/mfu', 0):.0%} of the matmul ceiling"
+                line += f"; training at {figures['throughput/mfu']:.0%} of the matmul ceiling"
             elif own and system == "trl":
                 outside = (step - generate) / (own["time/step"] - own["time/generate"])
                 line += f"megarl is {step / own['time/step']:.2f}x, and {outside:.2f}x outside generation"

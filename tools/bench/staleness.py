@@ -1,6 +1,6 @@
 """Trained tokens per second on a long-tailed workload, on-policy and with rollouts carried over.
 
-    python tools/bench_staleness.py [--staleness 0 2 4] [--steps 24] [--model NAME] [KEY=VALUE...]
+    python -m tools.bench.staleness [--staleness 0 2 4] [--steps 24] [--model NAME] [KEY=VALUE...]
 
 One answer in 16 is 8 times the median length. Every mode gets the same lengths, whatever the model writes.
 Without --model it makes a small random one, so that a CPU's decoding step, like a GPU's, costs about the same
@@ -10,12 +10,12 @@ for one sequence as for many.
 import argparse
 import json
 import random
-import subprocess
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from megarl.pipelines import Episode
+from tools.bench import shapes
+from tools.bench.commands import read_steps, run_module
 
 LONG_SHARE, LONG_FACTOR = 1 / 16, 8
 WARM_UP_STEPS = 2  # the first has no rollouts carried into it
@@ -27,16 +27,11 @@ async def long_tailed(episode: Episode, median: int) -> None:
     await episode.generate(round(median * factor))
 
 
-def noise(completion_ids: list[list[int]]) -> list[float]:
-    """It varies in every group, so no rollout is skipped."""
-    return [random.Random(str(ids)).random() for ids in completion_ids]
-
-
 def small_model(folder: Path) -> str:
     import torch
     import transformers
 
-    like = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    like = shapes.MODEL
     shape = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 1, "num_key_value_heads": 1}
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
@@ -52,7 +47,7 @@ def measure(staleness: int, options: argparse.Namespace) -> tuple[float, str]:
         settings = {
             "model.path": options.model or small_model(Path(folder, "model")),
             "data.eval": None,
-            "rewards": [{"type": "python", "function": f"{__file__}:noise"}],
+            "rewards": [{"type": "python", "function": f"{shapes.__file__}:noise"}],
             "rollout.prompts_per_step": 4,
             "rollout.samples_per_prompt": 4,
             "rollout.max_new_tokens": options.median * LONG_FACTOR,
@@ -68,9 +63,8 @@ def measure(staleness: int, options: argparse.Namespace) -> tuple[float, str]:
             f"{key}={value if isinstance(value, str) else json.dumps(value)}"
             for key, value in settings.items()
         ]
-        command = [sys.executable, "-m", "megarl", "train", "quickstart", *overrides, *options.overrides]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        steps = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))[WARM_UP_STEPS:]
+        run_module("megarl", "train", "quickstart", *overrides, *options.overrides)
+        steps = read_steps(Path(folder))[WARM_UP_STEPS:]
     tokens = sum(step["rollout/length"] * step["rollout/kept"] for step in steps)
     seconds = {name: sum(step[f"time/{name}"] for step in steps) for name in ("step", "generate", "train")}
     age = sum(step["rollout/staleness"] for step in steps) / len(steps)

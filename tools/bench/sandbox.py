@@ -1,6 +1,6 @@
 """Short, uncached tests a second: the sandbox against one process for each test.
 
-    python tools/sandbox_benchmark.py sandbox.runtime=apptainer [sandbox.image=...]
+    python -m tools.bench.sandbox sandbox.runtime=apptainer [sandbox.image=...]
 
 All three ways keep every core busy, run the same programs, and check each result.
 They take turns in several rounds, so that other load falls on all alike, and the median round is shown.

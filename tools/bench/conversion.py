@@ -1,4 +1,4 @@
-"""Peak memory of converting and loading, by number of layers: python tools/bench_conversion.py [LAYERS ...]
+"""Peak memory of converting and loading, by number of layers: python -m tools.bench.conversion [LAYERS ...]
 
 The models are random BF16 Llamas. Each measurement has a process of its own, whose resident memory includes
 the pages of the files that it has mapped.

@@ -1,4 +1,4 @@
-"""Peak tensor memory of a loss with one term and with five: python tools/bench_loss_memory.py [MODEL]
+"""Peak tensor memory of a loss with one term and with five: python -m tools.bench.loss_memory [MODEL]
 
 Both get the same rollouts. Memory is the profiler's running sum of allocations, on the device that trains.
 """
