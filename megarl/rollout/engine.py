@@ -37,6 +37,10 @@ class Request(NamedTuple):
 class Engine(Protocol):
     """The tensor-parallel ranks of an engine must make the same calls in the same order."""
 
+    # Of the requests' contexts: all tokens, and those that were not computed again. A reader may reset them.
+    context_tokens: int
+    cached_tokens: int
+
     def from_first_rank[T](self, message: T) -> T: ...
 
     def step(self, requests: Sequence[Request]) -> dict[int, Completion]:

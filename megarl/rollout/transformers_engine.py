@@ -35,7 +35,7 @@ class TransformersEngine:
             self._model = AutoModelForCausalLM.from_config(
                 copy.deepcopy(source.config), dtype=source.dtype
             ).eval()
-        self._version = 0
+        self._version = self.context_tokens = self.cached_tokens = 0
         self._waiting: deque[_Row] = deque()
         self._running: list[_Row] = []
         self._steps: Iterator[dict[int, Completion]] = iter(())
@@ -61,6 +61,8 @@ class TransformersEngine:
         # Each running request's row of the model's batch. At first, those with one context share it.
         contexts: dict[tuple[int, ...], int] = {}
         rows = [contexts.setdefault(tuple(row.request.context), len(contexts)) for row in self._running]
+        self.context_tokens += (asked := sum(len(row.request.context) for row in self._running))
+        self.cached_tokens += asked - sum(map(len, contexts))
         prompts = [torch.tensor(context, device=self._device) for context in contexts]
         inputs = pad_sequence(prompts, batch_first=True, padding_value=-1, padding_side="left")
         inputs, visible, cache = inputs.clamp(min=0), inputs >= 0, None

@@ -20,7 +20,7 @@ class VllmEngine:
         self, config: RolloutConfig, source: SourceModel, workload: Workload, device: torch.device
     ) -> None:
         self._temperature, self._stop_ids = workload.temperature, sorted(workload.stop_ids)
-        self._version = 0
+        self._version = self.context_tokens = self.cached_tokens = 0
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
         # Else importing vLLM starts two compilers on every rank, for quantised kernels that are never used.
         os.environ["HUMMING_DISABLE_PARALLEL_BUILD"] = "1"
@@ -94,6 +94,8 @@ class VllmEngine:
             (output,) = result.outputs
             if (reason := output.finish_reason) not in ("stop", "length"):
                 raise RuntimeError(f"vLLM ended a request with {reason!r}")
+            self.context_tokens += len(result.prompt_token_ids)
+            self.cached_tokens += result.num_cached_tokens
             ended[int(result.request_id)] = self._completion(output.token_ids, output.logprobs, reason)
         return ended
 

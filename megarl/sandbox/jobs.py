@@ -31,6 +31,7 @@ class Jobs:
         self.closed = threading.Event()
         self.graded: Counter[str | None] = Counter()
         """By node; None is the pool's own."""
+        self._hits = 0
         self._changed = threading.Condition()
         self._waiting: deque[Job] = deque()
         self._handed_back: deque[Job] = deque()
@@ -49,6 +50,7 @@ class Jobs:
         with self._changed:
             if self.closed.is_set():
                 raise PoolClosed
+            self._hits += key in self._cache or key in self._unsettled
             if key in self._cache:
                 self._cache.move_to_end(key)
                 future.set_result(self._cache[key])
@@ -58,6 +60,12 @@ class Jobs:
                 self._waiting.append(Job(key, program, suite, all_tests))
                 self._changed.notify()
             return self._unsettled[key]
+
+    def take_hits(self) -> int:
+        """How many programs shared an earlier one's verdict since the last call."""
+        with self._changed:
+            hits, self._hits = self._hits, 0
+        return hits
 
     def take(self, on_own_node: bool, seconds: float | None) -> Job | None:
         """None if no job comes in time."""

@@ -36,7 +36,7 @@ class Pool:
         self._config = config
         self._terms = Terms(config)
         self._jobs = Jobs()
-        self.graded = self._jobs.graded
+        self.graded, self.take_hits = self._jobs.graded, self._jobs.take_hits
         self._seats: list[Seat] = []
         nodes = assigned_nodes(grading_nodes(config), share)
         self._interrupt = os.eventfd(0)
