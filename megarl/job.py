@@ -17,6 +17,7 @@ from megarl.learner import Learner
 from megarl.model.layout import forward_flops
 from megarl.model.trainer import Trainer
 from megarl.platform.device import memory_beside_engine
+from megarl.platform.gauges import peak_flops
 from megarl.platform.stack import Stack, adopt_stack
 from megarl.reference.external import ExternalReference
 from megarl.rollout.collector import Collector, new_collector
@@ -40,6 +41,7 @@ class Job:
     evaluator: Evaluator | None
     learner: Learner
     identity: Identity
+    peak_flops: float  # of all devices together
 
 
 @contextmanager
@@ -63,6 +65,8 @@ def start_job(
         stack = adopt_stack(config.kernels, world.device, source.dtype)
         say(_describe(config, world))
         say(f"Kernels: {stack.description}")
+        given = config.tracking.peak_tflops
+        peak = sum(world.gather(given * 1e12 if given else peak_flops(world.device, source.dtype)))
         sequences = (
             rollout.prompts_per_step * rollout.samples_per_prompt * (2 if rollout.max_staleness else 1)
         )
@@ -97,7 +101,7 @@ def start_job(
             )
             say(f"Resumed from {checkpoint}")
         handover.to_engine()
-        yield Job(config, world, source, stream, handover, collector, evaluator, learner, identity)
+        yield Job(config, world, source, stream, handover, collector, evaluator, learner, identity, peak)
 
 
 def start_trainer(config: Config, source: SourceModel, world: World, stack: Stack) -> Trainer:

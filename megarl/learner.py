@@ -13,12 +13,13 @@ from megarl.algorithms.losses import Loss
 from megarl.algorithms.metrics import log_ratio_to_reference
 from megarl.algorithms.updates import given_texts, mini_batches, on_policy
 from megarl.algorithms.weights import rollout_weights
-from megarl.batching.batcher import Batcher
+from megarl.batching.batcher import Batcher, Shipment
 from megarl.config.algorithm import AlgorithmConfig
 from megarl.errors import UserError
 from megarl.model.trainer import Trainer
 from megarl.records import Sample
 from megarl.reference.external import ExternalReference
+from megarl.tracking.rates import forward_cost
 from megarl.tracking.tally import Tally
 
 _SKIPS_THAT_END_A_RUN = 3
@@ -70,6 +71,7 @@ class Learner:
             self._score([sample for turn in turns for sample in turn], "reference_logprobs", tally)
         if later:
             self._score([sample for turn in later for sample in turn], "old_logprobs", tally)
+        tally.average("clip_rate", 0, count=0)  # logged even when no token is trained
         given, norms = given_texts(batch, config), []
         for update in range(config.updates_per_step):
             turn = update % config.mini_batches
@@ -77,6 +79,7 @@ class Learner:
                 [*(turns[turn] if update else map(on_policy, first)), *given[turn]]
             )
             logprobs = self.trainer.compute_gradient(shipment.batches, loss, tally)
+            self._tally_flops(shipment, 3, tally)  # the backward pass costs two forward ones
             if update == 0 and config.epochs > 1:
                 # The first update has scored its rollouts with the old policy anyway.
                 for sample, known in zip(first, self.batcher.bring_back(shipment, logprobs), strict=False):
@@ -114,8 +117,13 @@ class Learner:
         self._ready_trainer()
         model = quantity.partition("_")[0]
         scores = self.trainer.score(shipment.batches, model == "reference", quantity == "old_entropy", tally)
+        self._tally_flops(shipment, 1, tally)
         for sample, known in zip(missing, self.batcher.bring_back(shipment, scores), strict=True):
             sample.per_token.update({f"{model}_{name}": values for name, values in known.items()})
+
+    def _tally_flops(self, shipment: Shipment, passes: int, tally: Tally) -> None:
+        if self.batcher.world.speaks_for_replica:
+            tally.add("flops", passes * forward_cost(shipment.batches, self.batcher.flops))
 
     def _reward_scale(self, batch: Batch) -> float:
         if self._config.reward_scale != "running":

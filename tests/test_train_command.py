@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from itertools import batched
 from pathlib import Path
 
 import pytest
@@ -95,6 +96,28 @@ def test_the_run_folder(finished, config):
         assert line["tokens/total"] == sum(len(r["prompt_ids"] + r["completion_ids"]) for r in rollouts)
 
 
+def test_a_step_tells_how_it_used_the_machine(finished):
+    for line in lines(finished[0] / "metrics.jsonl"):
+        rollouts = lines(finished[0] / "rollouts" / f"step-{line['step']:06d}.jsonl")
+        logprobs = [logprob for rollout in rollouts for logprob in rollout["logprobs"]]
+        assert line["entropy"] == pytest.approx(-sum(logprobs) / len(logprobs))
+        assert line["throughput/generated_per_second"] == len(logprobs) / line["time/generate"]
+        assert line["throughput/tokens_per_second"] == line["tokens/total"] / line["time/step"]
+        assert 0 < line["throughput/mfu"] < 1 and 0.1 < line["memory/peak_gb"] < 10
+        assert line["clip_rate"] == 0 and {"cache/sandbox_hits", "cache/prefix_hit_rate"} <= set(line)
+
+
+def test_each_step_leaves_a_sample_group(finished):
+    samples = lines(finished[0] / "samples.jsonl")
+    assert [sample["step"] for sample in samples] == [1, 2, 3]
+    for sample in samples:
+        rollouts = lines(finished[0] / "rollouts" / f"step-{sample['step']:06d}.jsonl")
+        groups = [[(each["text"], each["reward"]) for each in group] for group in batched(rollouts, 4)]
+        first_mixed = next(group for group in groups if len({reward for _, reward in group}) > 1)
+        assert [(each["text"], each["reward"]) for each in sample["rollouts"]] == first_mixed
+        assert sample["prompt"] == ("a bad", "cafe", "egg")[sample["task"]]
+
+
 def test_the_final_model_is_trained_and_loads(finished, models):
     final = finished[0] / "final"
     before, after = (load_file(folder / "model.safetensors") for folder in (models / "llama", final))
@@ -139,6 +162,15 @@ def test_a_run_says_when_refills_run_out_and_ends_when_all_tasks_retire(config, 
     assert "Every task is solved and retired" in result.stdout
     assert [line["tasks/retired"] for line in lines(tmp_path / "metrics.jsonl")] == [2, 3]
     assert (tmp_path / "final").exists()
+
+
+def test_a_sustained_mismatch_saves_the_run_and_stops_it(config, tmp_path):
+    overrides = ["run.max_mismatch=1e-12", "run.mismatch_steps=2", "rollout.engine=transformers"]
+    result = megarl("train", config, *overrides, "data.eval=null", f"run.dir={tmp_path}")
+    assert result.returncode == 2 and "Likely causes" in result.stderr and "Step 2 is saved" in result.stderr
+    assert [path.name for path in RunFolder(tmp_path).checkpoints()] == ["step-000002"]
+    hit_rates = [line["cache/prefix_hit_rate"] for line in lines(tmp_path / "metrics.jsonl")]
+    assert len(hit_rates) == 2 and all(3 / 4 <= rate < 1 for rate in hit_rates)  # four samples share a prompt
 
 
 def test_a_finished_run_is_never_overwritten(finished):

@@ -55,6 +55,8 @@ class Batch:
                         rollout.inserted,
                         sampler_logprobs=rollout.logprobs,
                     )
+                    if (stale := np.less(rollout.versions, self.version)).any():
+                        sample.per_token["stale"] = stale
                     self.entries.append(Entry(group.draw, index, rollout, sample))
         own_keys = [entry.key for entry in self.entries]
         keys = sorted(key for part in self.peers.gather(own_keys) for key in part)

@@ -26,7 +26,9 @@ class LossContext:
     def __init__(self, config: AlgorithmConfig, scores: Scores, known: Mapping[str, Tensor]) -> None:
         self.config, self._scores, self._known = config, scores, known
         # Given text is packed among the rollouts, but only the cross-entropy may see it.
-        self._sampled = known["given_weights"] == 0 if "given_weights" in known else slice(None)
+        # As places, since each use of a mask would wait for the GPU.
+        given = known.get("given_weights")
+        self._sampled = slice(None) if given is None else (given == 0).nonzero()[:, 0]
 
     def _read(self, name: str, remedy: str = "") -> Tensor:
         if name not in self._known:
@@ -62,6 +64,15 @@ class LossContext:
     @cached_property
     def ratio(self) -> Tensor:
         return self.log_ratio.exp()
+
+    @cached_property
+    def sequence_ratio(self) -> Tensor:
+        return self.rollout_mean(self.log_ratio).exp()
+
+    @cached_property
+    def is_fresh(self) -> Tensor:
+        """Whether the old policy itself sampled the token, and not the weights of an earlier step."""
+        return self._read("stale") == 0 if "stale" in self._known else torch.ones_like(self.weights).bool()
 
     @cached_property
     def reference_gap(self) -> Tensor:

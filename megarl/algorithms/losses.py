@@ -25,7 +25,7 @@ def clip(context: LossContext) -> Tensor:
 
 
 def sequence_clip(context: LossContext) -> Tensor:
-    return _clipped(context, context.rollout_mean(context.log_ratio).exp())
+    return _clipped(context, context.sequence_ratio)
 
 
 def reinforce(context: LossContext) -> Tensor:
@@ -37,6 +37,17 @@ def cispo(context: LossContext) -> Tensor:
 
 
 POLICY_LOSSES: dict[str, Term] = {term.__name__: term for term in (clip, sequence_clip, reinforce, cispo)}
+
+
+def _is_clipped(context: LossContext) -> Tensor:
+    """Whether the policy loss clipped a token's ratio in a way that changes its gradient."""
+    config, advantages = context.config, context.advantages
+    ratio = context.sequence_ratio if config.policy_loss == "sequence_clip" else context.ratio
+    if config.policy_loss == "cispo":
+        return (ratio > config.ratio_cap) & (advantages != 0)
+    return (ratio > 1 + config.clip_high) & (advantages > 0) | (ratio < 1 - config.clip_low) & (
+        advantages < 0
+    )
 
 
 def policy(context: LossContext) -> Tensor:
@@ -105,8 +116,10 @@ class Loss:
                 name: coef * (term(context) * context.weights).sum()
                 for name, (coef, term) in self._terms.items()
             }
-            gap = context.sampler_gap
-            tally.average("mismatch/logprob_abs_mean", gap.abs().sum(), len(gap))
+            gap, is_fresh = context.sampler_gap.detach(), context.is_fresh
+            tally.average("mismatch/logprob_abs_mean", gap.abs().where(is_fresh, 0).sum(), is_fresh.sum())
+            if "policy" in parts and self._config.policy_loss != "reinforce":
+                tally.average("clip_rate", _is_clipped(context).sum(), len(gap))
         if "given_weights" in known:
             parts["cross_entropy"] = (
                 -self._config.cross_entropy_coef * (scores.logprobs * known["given_weights"]).sum()

@@ -1,7 +1,7 @@
 """`megarl train`."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from megarl.commands.rank import prepare_device, watch_rank
 from megarl.config.reader import read_config
@@ -12,6 +12,7 @@ from megarl.runtime.pulse import StoppedError
 from megarl.runtime.run_folder import RunFolder
 from megarl.runtime.stops import exit_on_signals, listen_for_stops
 from megarl.tracking.terminal import Terminal, take_terminal
+from megarl.tracking.trackers import Trackers, catch_up, check_trackers
 
 
 def run_training(source: str, overrides: Sequence[str]) -> int:
@@ -23,7 +24,9 @@ def run_training(source: str, overrides: Sequence[str]) -> int:
             print(
                 f"This run has already finished. Its model is in {folder.final}. For a new one, set run.dir."
             )
+            catch_up(config.tracking, folder.path, print)
         return 0
+    check_trackers(config.tracking)
     if not under_torchrun():
         from megarl.runtime.launcher import launch, process_count
 
@@ -36,10 +39,11 @@ def run_training(source: str, overrides: Sequence[str]) -> int:
 
 def _run_rank(config: Config, placement: Placement, terminal: Terminal, folder: RunFolder) -> int:
     is_first, status = placement.rank == 0, 0
-    with ExitStack() as cleanup:
+    # The trackers close last, so that a failure is told before it waits for them.
+    with closing(Trackers(config.tracking, terminal.say)) as trackers, ExitStack() as cleanup:
         with terminal.working_on("starting"):
             watch = cleanup.enter_context(watch_rank(config, placement, terminal))
-            checkpoint = None
+            watch.before_hard_exit, checkpoint = trackers.close, None
             if is_first:
                 folder.lock()
                 if folder.holds_finished(config):  # by a job that ended while this one started
@@ -54,15 +58,18 @@ def _run_rank(config: Config, placement: Placement, terminal: Terminal, folder: 
         if not folder.is_taken():
             raise UserError(f"The nodes do not share {folder.path}. Put run.dir on a shared file system.")
         listen_for_stops(config.run.stop_margin_seconds)
-        if is_first and (kept := folder.begin(config, job.learner.version)):
-            terminal.say(
-                f"The files that were in {folder.path} are now in {kept}. With no checkpoint among them, "
-                "this run starts from step 1."
-            )
+        if is_first:
+            if kept := folder.begin(config, job.learner.version):
+                terminal.say(
+                    f"The files that were in {folder.path} are now in {kept}. With no checkpoint among them, "
+                    "this run starts from step 1."
+                )
+            trackers.follow(folder.path, kept)
         try:
             train(job, Recorder(config.run, job.world, terminal, folder if is_first else None))
         except StoppedError as stopped:
             status = stopped.stop.status
+        trackers.close(stopped=True)  # or finished, which the senders see for themselves
         job.world.barrier()  # torchrun ends all ranks when one exits with a status
         watch.close(status)
     job.world.leave()

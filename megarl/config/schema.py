@@ -25,6 +25,7 @@ from megarl.config.sandbox import SandboxConfig
 from megarl.config.section import Section, Text
 from megarl.config.selection import simple_filters
 from megarl.config.slurm import SlurmConfig
+from megarl.config.tracking import TrackingConfig
 
 
 class ModelConfig(Section):
@@ -70,6 +71,9 @@ class RunConfig(Section):
     steps: PositiveInt = 100
     seed: int = 0
     dump_rollouts: bool = False
+    sample_groups: NonNegativeInt = 1
+    max_mismatch: PositiveFloat | None = 0.2
+    mismatch_steps: PositiveInt = 5
     save_every: PositiveInt | None = None
     save_minutes: PositiveFloat = 30.0
     keep_checkpoints: PositiveInt = 2
@@ -93,6 +97,7 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     sandbox: SandboxConfig = SandboxConfig()
     run: RunConfig = RunConfig()
+    tracking: TrackingConfig = TrackingConfig()
     slurm: SlurmConfig = SlurmConfig()
 
     @model_validator(mode="after")

@@ -16,6 +16,7 @@ from megarl.records import Completion, Draw, Group, Rollout
 from megarl.rewards.grader import Grader
 from megarl.rollout.engine import Engine, Request, Sampling
 from megarl.runtime.pulse import PULSE
+from megarl.tracking.tally import Tally
 
 # What has been sampled for a group. A pipeline cannot be saved, so after a resume it runs again, and is
 # given these for as long as it asks for the same.
@@ -110,6 +111,14 @@ class Desk:
 
     def transcripts(self) -> dict[int, Transcript]:
         return {number: dict(work.transcript) for number, work in self._work.items()}
+
+    def tally_caches(self, tally: Tally) -> None:
+        """What they have saved since the last call."""
+        engine, grader = self._station.engine, self._station.grader
+        tally.average("cache/prefix_hit_rate", engine.cached_tokens, engine.context_tokens)
+        engine.cached_tokens = engine.context_tokens = 0
+        if grader and grader.sandbox_description:
+            tally.add("cache/sandbox_hits", grader.sandbox().take_hits())
 
     def run_pipelines(self) -> None:
         is_idle = self.unfinished and not (self._sent or self._unsent)

@@ -27,8 +27,10 @@ def fill(
         groups = collector.collect(count, stream.take, batch.version, tally)
         add_overlong_penalty(groups, rollout.max_new_tokens, algorithm.overlong_fraction)
         tally_groups(groups, tally)
-        for versions in (each.versions for group in groups for each in group.rollouts):
-            tally.average("rollout/staleness", batch.version * len(versions) - sum(versions), len(versions))
+        for each in (each for group in groups for each in group.rollouts):
+            tally.add("tokens/generated", tokens := len(each.completion_ids))
+            tally.average("rollout/staleness", batch.version * tokens - sum(each.versions), tokens)
+            tally.average("entropy", -sum(each.logprobs), tokens)
         batch.extend(groups)
         selection = select(batch, algorithm, wanted)
         if algorithm.retire_at:

@@ -30,8 +30,9 @@ from megarl.runtime.durable import (
 
 EVAL_SAMPLES = "eval-samples"
 _BY_STEP = ("rollouts", EVAL_SAMPLES)
-_LOGS = ("metrics.jsonl", "eval.jsonl")
+_LOGS = ("metrics.jsonl", "eval.jsonl", "samples.jsonl")
 _RECORDS = ("config.yaml", *_LOGS, *_BY_STEP)
+_OF_TRACKERS = ("trackers", "tensorboard", "wandb")
 
 
 class RunFolder:
@@ -46,7 +47,8 @@ class RunFolder:
             return False
         if (recorded := self.path / "config.yaml").exists():
             earlier = read_config(str(recorded), [f"run.dir={config.run.dir}"])
-            if earlier.model_copy(update={"slurm": config.slurm, "sandbox": config.sandbox}) == config:
+            free = {section: getattr(config, section) for section in ("slurm", "sandbox", "tracking")}
+            if earlier.model_copy(update=free) == config:
                 return True
             if config.run.steps > earlier.run.steps and self.checkpoints():
                 return False
@@ -89,11 +91,12 @@ class RunFolder:
             self._remove_partial_checkpoints()
             if step:
                 self._rewind(step, text)
-            elif earlier := [self.path / name for name in _RECORDS if (self.path / name).exists()]:
+            elif any((self.path / name).exists() for name in _RECORDS):
                 kept = self._unused("attempt-{}")
                 kept.mkdir()
-                for path in earlier:
-                    path.rename(kept / path.name)
+                for name in (*_RECORDS, *_OF_TRACKERS):
+                    if (self.path / name).exists():
+                        (self.path / name).rename(kept / name)
             replace_text(self.path / "config.yaml", text)
         return kept
 
@@ -107,10 +110,15 @@ class RunFolder:
             raise UserError(f"{path} has a line that is not JSON: {error}. Mend or remove it.") from None
 
     def append(self, name: str, record: Mapping[str, float]) -> None:
+        self.append_lines(name, [finite_or_null(record)])
+
+    def append_lines(self, name: str, records: Sequence[Mapping[str, Any]]) -> None:
         """On disk before it returns, so that no checkpoint is ever ahead of the records."""
+        if not records:
+            return
         with explaining_write_errors(path := self.path / name):
             with path.open("a") as file:
-                file.write(json.dumps(finite_or_null(record)) + "\n")
+                file.writelines(json.dumps(record) + "\n" for record in records)
             sync(path)
 
     def write_rollouts(self, step: int, lines: Sequence[str], folder: str = "rollouts") -> None:

@@ -49,6 +49,7 @@ class Watch:
     def __init__(self, config: RunConfig, placement: Placement, complain: Callable[[str], None]) -> None:
         self._config, self._rank, self._size = config, placement.rank, placement.size
         self._complain = complain
+        self.before_hard_exit: Callable[[], None] = lambda: None  # it must take a bounded time
         self._name = f"Rank {placement.rank} on {socket.gethostname()}"
         self._store = job_store(placement)
         self._silence, self._stall = _Stillness(), _Stillness()
@@ -78,12 +79,12 @@ class Watch:
     def close(self, status: int) -> None:
         """Call it once all ranks have done their work. Shutting libraries down can hang too."""
         self._closed.set()
-        _exit_later(_EXIT_SECONDS, status)
+        self._exit_later(_EXIT_SECONDS, status)
 
     def _fail(self, message: str, status: int) -> int:
         """Returns the exit status of the job's first failure."""
         self._has_failed = True
-        _exit_later(_SILENCE_AFTER_ALARM * 4, status)
+        self._exit_later(_SILENCE_AFTER_ALARM * 4, status)
         try:
             if self._store.add("failures", 1) == 1:
                 self._complain(message)
@@ -97,7 +98,7 @@ class Watch:
         with suppress(dist.DistError):  # the other thread sees the beats end
             for self._beats in count():
                 if problem := self._beat():
-                    _end(self._fail(problem, 1))
+                    self._end(self._fail(problem, 1))
                 if self._closed.wait(_BEAT_SECONDS):
                     return
 
@@ -106,7 +107,7 @@ class Watch:
         store, config = self._store, self._config
         store.set(f"beat/{self._rank}", json.dumps([self._name, PULSE.phase, self._beats]))
         if (status := self._read("status")) and not self._has_failed:
-            _end(int(status))
+            self._end(int(status))
         if PULSE.stop:
             store.set("stop", json.dumps(PULSE.stop))
         elif stop := self._read("stop"):
@@ -141,7 +142,7 @@ class Watch:
         parent, beats = os.getppid(), _Stillness()
         while not self._closed.wait(_BEAT_SECONDS):
             if under_torchrun() and os.getppid() != parent:
-                _end(1)
+                self._end(1)
             # Longer than the ranks' limit, so that their message comes first if there is one.
             if beats.seconds(self._beats) > self._config.silence_seconds + _SILENCE_AFTER_ALARM:
                 self._lose_torchrun()
@@ -150,16 +151,21 @@ class Watch:
         if is_first_to_fail():
             first_node = os.environ.get("MASTER_ADDR")
             self._complain(f"{self._name} lost rank 0's node, {first_node}, during {PULSE.phase}.")
-        _end(1)
+        self._end(1)
 
+    def _end(self, status: int) -> NoReturn:
+        """The main thread may be in a collective that never returns."""
+        faulthandler.dump_traceback()
+        self._exit(status)
 
-def _end(status: int) -> NoReturn:
-    """The main thread may be in a collective that never returns."""
-    faulthandler.dump_traceback()
-    os._exit(status)
+    def _exit_later(self, seconds: float, status: int) -> None:
+        timer = threading.Timer(seconds, self._exit, [status])
+        timer.daemon = True
+        timer.start()
 
-
-def _exit_later(seconds: float, status: int) -> None:
-    timer = threading.Timer(seconds, os._exit, [status])
-    timer.daemon = True
-    timer.start()
+    def _exit(self, status: int) -> NoReturn:
+        self._closed.set()
+        try:
+            self.before_hard_exit()
+        finally:
+            os._exit(status)

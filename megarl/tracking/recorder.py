@@ -1,5 +1,6 @@
 """Tells the run folder and the terminal what happened."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from megarl.records import Group
 from megarl.runtime.pulse import Stop
 from megarl.runtime.run_folder import EVAL_SAMPLES, RunFolder, rollout_lines
 from megarl.runtime.world import World
+from megarl.tracking.samples import sample_groups
 from megarl.tracking.terminal import Terminal
 
 
@@ -29,8 +31,10 @@ class Recorder:
             if self.folder:
                 numbered = sorted(entry for of_rank in by_rank for entry in of_rank)
                 self.folder.write_rollouts(number, [lines for _, lines in numbered])
+        samples = sample_groups(groups, self.config.sample_groups, self.world)
         if self.folder:
-            self.folder.append("metrics.jsonl", {"step": number, **metrics})
+            self.folder.append_lines("samples.jsonl", [{"step": number, **sample} for sample in samples])
+            self.folder.append("metrics.jsonl", {"step": number, **metrics, "timestamp": time.time()})
         self.terminal.show_step(number, self.config.steps, metrics)
         if missing := metrics.get("refill/missing_groups"):
             self.terminal.say(
@@ -46,13 +50,17 @@ class Recorder:
         if skipped := metrics["updates/skipped"]:
             self.terminal.say(f"  {skipped} of its updates were skipped: the gradient was not finite")
 
+    def history(self, name: str) -> list[float | None]:
+        records = self.folder.read("metrics.jsonl") if self.folder else []
+        return self.world.broadcast([record.get(name) for record in records])
+
     def has_evaluated(self, step: int) -> bool:
         return self.world.broadcast(any(record["step"] == step for record in self._evaluations()))
 
     def evaluation(self, step: int, evaluation: Evaluation) -> None:
         if self.folder:  # the record comes last, since it says that the evaluation is done
             self.folder.write_rollouts(step, evaluation.samples, EVAL_SAMPLES)
-            self.folder.append("eval.jsonl", {"step": step, **evaluation.metrics})
+            self.folder.append("eval.jsonl", {"step": step, **evaluation.metrics, "timestamp": time.time()})
         name, value = _headline(evaluation.metrics)
         if step == 0:
             self.terminal.say(f"Held-out {name} before training: {value:.3f}")

@@ -1,0 +1,80 @@
+"""Trackers on this machine, and what each has of a run: {name: [(step, value), ...]}."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from contextlib import contextmanager, suppress
+
+import psutil
+
+QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false", "WANDB_MODE": "offline"}
+QUIET |= {"MLFLOW_MODEL_CATALOG_URI": ""}  # which its server would fetch
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+@contextmanager
+def mlflow_server(folder, port):
+    """Yields a function that waits until it listens."""
+    command = ["env", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false", sys.executable, "-m", "mlflow", "server"]
+    command += [f"--backend-store-uri=sqlite:///{folder}/mlflow.db", f"--port={port}", "--workers=1"]
+    server = subprocess.Popen([*command, "--host=127.0.0.1"], cwd=folder)
+
+    def wait():
+        deadline = time.monotonic() + 120
+        while time.monotonic() < deadline and server.poll() is None:
+            with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                return
+            time.sleep(0.2)
+        raise TimeoutError("MLflow's server did not start")
+
+    try:
+        yield wait
+    finally:
+        for process in [*psutil.Process(server.pid).children(recursive=True), server]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        server.wait()
+
+
+def in_mlflow(uri, experiment):
+    """Also returns the experiment's only run."""
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri)
+    (run,) = client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
+    histories = {name: client.get_metric_history(run.info.run_id, name) for name in run.data.metrics}
+    return {name: sorted((point.step, point.value) for point in histories[name]) for name in histories}, run
+
+
+def in_tensorboard(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(folder / "tensorboard")).Reload()
+    return {
+        tag: [(each.step, each.value) for each in events.Scalars(tag)] for tag in events.Tags()["scalars"]
+    }
+
+
+def in_wandb(folder):
+    """wandb reads its log only in Go. It is LevelDB's: blocks of 32 KiB, in which a record may be split."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    (path,) = folder.glob("wandb/offline-run-*/*.wandb")
+    data, place, parts, points = path.read_bytes(), 7, b"", defaultdict(list)
+    while place + 7 <= len(data):
+        length, kind = int.from_bytes(data[place + 4 : place + 6], "little"), data[place + 6]
+        parts, place = parts + data[place + 7 : place + 7 + length], place + 7 + length
+        place += left if (left := -place % 32768) < 7 else 0
+        if kind in (1, 4):  # whole, or the last part
+            items, parts = Record.FromString(parts).history.item, b""
+            row = {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+            for name in row.keys() - {"step", "_step", "_runtime", "_timestamp"}:
+                points[name].append((row["step"], row[name]))
+    return dict(points)
