@@ -21,6 +21,7 @@ from typing import Any
 import psutil
 import yaml
 
+from megarl.tracking.ledger import repeats
 from tests import tiny
 
 TESTS = Path(tiny.__file__).parent
@@ -49,9 +50,9 @@ def outcome(run: Path) -> dict[str, Any]:
     """All of a finished run that must not depend on its interruptions."""
     files = [*run.glob("final/*"), *run.glob("rollouts/*"), *run.glob("eval-samples/*")]
     result: dict[str, Any] = {str(path.relative_to(run)): path.read_bytes() for path in files}
-    for name in ("metrics.jsonl", "eval.jsonl"):
+    for name in ("metrics.jsonl", "eval.jsonl", "samples.jsonl"):
         records = map(json.loads, (run / name).read_text().splitlines())
-        result[name] = [{k: v for k, v in line.items() if not k.startswith("time/")} for line in records]
+        result[name] = [{k: v for k, v in line.items() if repeats(k)} for line in records]
     return result
 
 

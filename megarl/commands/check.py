@@ -25,6 +25,7 @@ from megarl.rollout.engine import choose_engine
 from megarl.slurm.container import check_image, job_sandbox
 from megarl.slurm.request import planned_placement
 from megarl.slurm.script import batch_script
+from megarl.tracking.trackers import check_trackers
 from megarl.user_code import load_function
 from megarl.weights.source import ModelOutline, holds_checkpoint, open_model, open_outline
 
@@ -55,6 +56,9 @@ def run_check(source: str, overrides: Sequence[str]) -> None:
         if not config.slurm.container:  # which has its own engines
             engine = {"engine": choose_engine(config.rollout)}
             config = config.model_copy(update={"rollout": config.rollout.model_copy(update=engine)})
+    with problems.noting():
+        if not config.slurm.container:
+            check_trackers(config.tracking)
     with problems.noting():
         _check_with_model(config, open_outline(config.model.path), problems)
     if len(problems) > 1:

@@ -10,6 +10,7 @@ from megarl.slurm.container import check_image
 from megarl.slurm.queue import check_can_submit, submit
 from megarl.slurm.request import log_path, planned_placement
 from megarl.slurm.script import batch_script, job_config, state_folder
+from megarl.tracking.trackers import catch_up
 
 
 def run_submission(source: str, overrides: Sequence[str], dry_run: bool) -> None:
@@ -24,6 +25,7 @@ def run_submission(source: str, overrides: Sequence[str], dry_run: bool) -> None
     config, run = _with_fetched_model(config), RunFolder(config.run.dir)
     if run.holds_finished(job_config(config)):
         print(f"This run has already finished. Its model is in {run.final}. For a new one, set run.dir.")
+        catch_up(config.tracking, run.path, print)
         return
     try:
         for folder in (state, log.parent):

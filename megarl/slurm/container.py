@@ -14,6 +14,7 @@ from megarl.errors import UserError
 _PASSED_ON = (
     *("MEGARL_*", "SLURM_*", "HF_*", "NCCL_*", "GLOO_*", "CUDA_*", "OMP_*", "FI_*", "UCX_*"),
     *("PET_*", "TORCH*", "PYTORCH_*", "TRITON_*", "VLLM_*", "FLASHINFER_*", "CUTE_DSL_*", "NVTE_*"),
+    *("MLFLOW_*", "WANDB_*"),
 )
 
 

@@ -13,6 +13,7 @@ from megarl.commands.evaluate import without_trainer
 from megarl.evaluation.standalone import start_evaluator
 from megarl.runtime.pulse import PULSE, Stop, StoppedError
 from megarl.runtime.run_folder import RunFolder
+from megarl.tracking.ledger import repeats
 from megarl.tracking.recorder import Recorder
 from megarl.tracking.terminal import Terminal
 from tests import tiny
@@ -38,7 +39,7 @@ def _stop_inside_evaluation(job, step):
 def _files(folder):
     files = {str(path.relative_to(folder.path)): path.read_text() for path in folder.path.glob("*/*.jsonl")}
     for name in ("metrics.jsonl", "eval.jsonl"):
-        files[name] = [{k: v for k, v in line.items() if "time/" not in k} for line in folder.read(name)]
+        files[name] = [{k: v for k, v in line.items() if repeats(k)} for line in folder.read(name)]
     return files
 
 
