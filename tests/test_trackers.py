@@ -1,5 +1,6 @@
 """MLflow, TensorBoard and Weights & Biases, through their real clients."""
 
+import json
 import math
 import os
 import socket
@@ -20,9 +21,17 @@ from megarl.tracking.clients import mlflow_name
 from megarl.tracking.ledger import Entry, Ledger, repeats
 from megarl.tracking.parameters import read_parameters
 from megarl.tracking.trackers import Trackers, catch_up, check_trackers
+from tests.local_trackers import (
+    QUIET,
+    free_port,
+    in_mlflow,
+    in_tensorboard,
+    in_wandb,
+    mlflow_server,
+    wandb_server,
+)
 from tests.test_interruptions import FILTER
 from tests.test_train_command import lines, megarl
-from tests.tracker_readers import QUIET, free_port, in_mlflow, in_tensorboard, in_wandb, mlflow_server
 from tools.kill_and_resume import write_config
 
 BOARD = TrackingConfig(tensorboard=True)
@@ -115,6 +124,20 @@ def test_every_step_arrives_once_after_an_exception_sigterm_and_a_clean_end(tmp_
     assert not [path for path in folder.rglob("*") if path.is_file() and b"sesame" in path.read_bytes()]
     # With nothing left to send, it does not miss the server.
     assert megarl(*train, *changes).stdout.count("\n") == 1
+
+
+@pytest.mark.slow
+def test_an_online_wandb_run_goes_on_from_the_rows_that_its_server_has(tmp_path, monkeypatch):
+    folder = begun(tmp_path, steps=[1, 2, 3])
+    with wandb_server() as (address, runs):
+        for name, value in {"BASE_URL": address, "MODE": "online", "API_KEY": "0" * 40}.items():
+            monkeypatch.setenv(f"WANDB_{name}", value)
+        catch_up(TrackingConfig(wandb=True), tmp_path, pytest.fail)
+        (rows,) = runs.values()
+        rows.pop()  # as if it had still been queued when the job was killed
+        folder.append("metrics.jsonl", {"step": 4, "loss": 2})
+        catch_up(TrackingConfig(wandb=True), tmp_path, pytest.fail)
+    assert [(row["step"], row["loss"]) for row in map(json.loads, rows)] == [(n, n / 2) for n in (1, 2, 3, 4)]
 
 
 def test_a_finished_run_is_sent_to_a_tracker_that_is_added_later(tmp_path):

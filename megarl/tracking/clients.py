@@ -156,7 +156,8 @@ class Wandb:
             settings=wandb.Settings(console="off", **dict.fromkeys(unwanted, True)),
         )
         # `log` only queues a row. The server knows how many came, and offline every start has none.
-        self.held: int | None = self._run.step
+        self._rows = self._run.summary.get("_step", -1) + 1
+        self.held: int | None = self._rows
         for earlier in run.folder.glob(f"wandb/offline-run-*-{self.run_id}*"):
             if self._run.offline and not Path(self._run.dir).parent.samefile(earlier):
                 shutil.rmtree(earlier)
@@ -166,7 +167,8 @@ class Wandb:
 
     def send(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
-            self._run.log({"step": entry.step, **_points(entry)})
+            self._run.log({"step": entry.step, **_points(entry)}, step=self._rows, commit=True)
+            self._rows += 1
 
     def end(self, ending: Ending) -> None:
         self._run.finish(exit_code=int(ending == "FAILED"))

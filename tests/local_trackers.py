@@ -1,12 +1,15 @@
 """Trackers on this machine, and what each has of a run: {name: [(step, value), ...]}."""
 
+import gzip
 import json
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections import defaultdict
 from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 
@@ -41,6 +44,46 @@ def mlflow_server(folder, port):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         server.wait()
+
+
+@contextmanager
+def wandb_server():
+    """A stand-in that answers what the client asks. Yields its address, and each run's rows as JSON."""
+    runs, project = {}, {"id": "p", "name": "megarl", "entity": {"id": "e", "name": "me"}}
+
+    def answer(operation, name):
+        if operation == "UpsertBucket":
+            runs.setdefault(name, [])
+            return {"upsertBucket": {"bucket": {"id": "b", "name": name, "project": project}}}
+        if operation == "RunResumeStatus" and (rows := runs.get(name)):
+            state = {"historyLineCount": len(rows), "historyTail": json.dumps(rows[-1:])}
+            state |= {
+                "summaryMetrics": rows[-1],
+                "eventsTail": "[]",
+                "config": "{}",
+                "wandbConfig": '{"t": 1}',
+            }
+            return {"model": project | {"bucket": state | {"logLineCount": 0, "eventsLineCount": 0}}}
+        return {"viewer": {"id": "u", "entity": "me"}, "createRunFiles": {"files": []}}
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body, data = self.rfile.read(int(self.headers["Content-Length"])), {}
+            request = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] else body)
+            if history := request.get("files", {}).get("wandb-history.jsonl"):
+                runs[self.path.split("/")[-2]][history["offset"] :] = history["content"]
+            elif "query" in request:
+                data = answer(request.get("operationName"), (request.get("variables") or {}).get("name"))
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"data": data}).encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", runs
+        finally:
+            server.shutdown()
 
 
 def in_mlflow(uri, experiment):
