@@ -17,7 +17,7 @@ from megarl.config.schema import Config
 from megarl.config.tracking import TrackingConfig
 from megarl.errors import UserError
 from megarl.runtime.run_folder import RunFolder
-from megarl.tracking.clients import mlflow_name
+from megarl.tracking.clients.mlflow import mlflow_name
 from megarl.tracking.ledger import Entry, Ledger, repeats
 from megarl.tracking.parameters import read_parameters
 from megarl.tracking.trackers import Trackers, catch_up, check_trackers

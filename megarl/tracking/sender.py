@@ -19,7 +19,8 @@ from typing import BinaryIO
 
 from megarl.config.tracking import TrackingConfig
 from megarl.runtime.stops import STOP_SIGNALS
-from megarl.tracking.clients import CLIENTS, Run
+from megarl.tracking.clients import CLIENTS
+from megarl.tracking.clients.client import Run
 from megarl.tracking.ledger import PREFIXES, Entry, Ledger, state_of
 from megarl.tracking.parameters import read_parameters, without_secrets
 
