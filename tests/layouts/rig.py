@@ -65,7 +65,13 @@ def awkward_groups(seed):
             rewards[2] = None
         rollouts = [
             # Logprobs that are far enough from the trainer's for the correction and its cap to matter.
-            Rollout(tokens, [generator.uniform(-4.5, -2) for _ in tokens], [0], "length", reward=reward)
+            Rollout(
+                tokens,
+                [generator.uniform(-4.5, -2) for _ in tokens],
+                [0] * len(tokens),
+                "length",
+                reward=reward,
+            )
             for tokens, reward in zip(completions, rewards, strict=True)
         ]
         rollouts[3].token_rewards = [generator.uniform(-0.2, 0.2) for _ in completions[3]]
