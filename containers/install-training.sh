@@ -21,7 +21,7 @@ export UV_PYTHON_INSTALL_DIR=/opt/python UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1
 export VIRTUAL_ENV=/opt/venv PATH=/opt/venv/bin:/opt/uv/bin:/usr/local/cuda/bin:$PATH
 uv venv --python 3.14 /opt/venv
 
-uv pip install "${source}[vllm]" cmake ninja packaging pybind11 setuptools wheel
+uv pip install "${source}[vllm,datasets,mlflow,tensorboard,wandb]" cmake ninja packaging pybind11 setuptools wheel
 # The rest builds against this torch, and must not replace it.
 uv pip freeze | grep '^torch==' >/opt/torch-version.txt
 compile() { uv pip install --no-build-isolation --constraints /opt/torch-version.txt "$@"; }

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megarl.batching.packing import Segments
-from megarl.platform.kernels import suffix_attention
+from megarl.platform.cpu_attention import suffix_attention
 
 type Attend = Callable[[Tensor, Tensor, Tensor, Segments], Tensor]
 

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from functools import cache
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 _CPU_VOCABULARY_BLOCK = 2048  # rows of the head that stay in cache once widened to FP32
@@ -83,29 +82,6 @@ def widen_bf16_products_on_cpu() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     library.impl("mm", product, "CPU")
     return library
-
-
-def attention_dtype(query: Tensor) -> torch.dtype:
-    """A CPU that lacks BF16 attends five times faster in FP32."""
-    return torch.float32 if query.dtype == torch.bfloat16 and cpu_lacks_bf16() else query.dtype
-
-
-def suffix_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
-    """Causal attention of a sequence's last tokens over all of it. Shapes are [tokens, heads, width]."""
-    if attention_dtype(query) != query.dtype:
-        return suffix_attention(query.float(), key.float(), value.float(), scale).bfloat16()
-    queries, keys = len(query), len(key)
-    # `is_causal` aligns the first query with the first key, so it needs blank queries for the earlier keys.
-    # It also skips the hidden half of the square, which a mask does not.
-    is_causal = keys < 2 * queries
-    mask = None if is_causal else query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-    if is_causal:
-        query = F.pad(query, (0, 0, 0, 0, keys - queries, 0))
-    query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
-    out = F.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=True
-    )
-    return out.squeeze(0).transpose(0, 1)[-queries:]
 
 
 def sample_rows(logits: Tensor, uniforms: Tensor) -> Tensor:

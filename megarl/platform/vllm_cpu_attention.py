@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from megarl.platform.kernels import attention_dtype, suffix_attention
+from megarl.platform.cpu_attention import attention_dtype, masked_attention, suffix_attention
 
 BLOCK_TOKENS = 4  # a prompt is shared between its samples in whole blocks
 _BUNDLE_REQUESTS = 8
@@ -39,21 +38,15 @@ def attend(
 ) -> Tensor:
     if batch is None:  # a warm-up pass
         return output
-    key_heads, dtype = key.shape[1], attention_dtype(query)
+    dtype = attention_dtype(query)
     if not hasattr(batch, "bundles"):  # all layers get the same object
-        batch.bundles = _bundles(batch, cache.shape[2], query.shape[1] // key_heads, dtype)
+        batch.bundles = _bundles(batch, cache.shape[2], query.shape[1] // key.shape[1], dtype)
     for rows, slots, mask in batch.bundles:
         queries, (keys, values) = query[rows], _by_slot(cache).index_select(0, slots).to(dtype).unbind(1)
         if mask is None:
             attended = suffix_attention(queries.to(dtype), keys, values, backend.scale)
         else:
-            # The query heads that share a key head go in as its several queries, far faster than GQA.
-            queries = queries.to(dtype).unflatten(1, (key_heads, -1)).transpose(0, 1).flatten(1, 2)
-            keys, values = keys.transpose(0, 1), values.transpose(0, 1)
-            attended = F.scaled_dot_product_attention(
-                queries[None], keys[None], values[None], mask, scale=backend.scale
-            )
-            attended = attended[0].unflatten(1, (len(rows), -1)).transpose(0, 1).flatten(1, 2)
+            attended = masked_attention(queries.to(dtype), keys, values, mask, backend.scale)
         output[rows] = attended.to(output.dtype)
     return output
 

@@ -78,7 +78,7 @@ def _is_right(name: str, dtype: torch.dtype, device: torch.device) -> str:
 def _needs_no_square(name: str, dtype: torch.dtype, device: torch.device) -> str:
     attend = stack_with(device, dtype, attention=name).attend
     if device.type != "cuda":
-        raise Skipped("a CPU does build the mask")
+        raise Skipped("it needs a GPU")
     # So few heads that a mask of one byte for each query and key would outweigh all else.
     work = partial(there_and_back, attend, *random_inputs([LONG_BRANCH], dtype, device, heads=(2, 1)))
     time, peak, mask = median_ms(work, device), peak_bytes(work, device), LONG_BRANCH[0] * LONG_BRANCH[1]

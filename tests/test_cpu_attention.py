@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from megarl.batching.packing import Segments
+from megarl.platform.attention_kernels import cpu_attention
 from megarl.platform.vllm_cpu_attention import BLOCK_TOKENS, attend, write_cache
-from tools.gpu.attention import plain_attention
+from tools.gpu.attention import plain_attention, random_inputs, there_and_back
 
 BLOCKS, HEADS, KEY_HEADS, WIDTH = 400, 6, 2, 8
 
@@ -50,3 +51,12 @@ def test_it_is_plain_attention_and_has_the_same_bits_wherever_the_blocks_lie(see
     out, expected = attend_in_blocks(seed, placement=0)
     torch.testing.assert_close(out, expected)
     assert torch.equal(out, attend_in_blocks(seed, placement=1)[0])
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (128, 128), (129, 129), (300, 301), (257, 1024)])
+def test_suffix_attention_and_its_gradients_are_plain_attention(queries, keys):
+    tensors, segments = random_inputs([(queries, keys)], torch.float64, torch.device("cpu"))
+    expected = there_and_back(plain_attention, tensors, segments)
+    with torch.inference_mode():
+        cpu_attention(*tensors[:3], segments)
+    torch.testing.assert_close(there_and_back(cpu_attention, tensors, segments), expected)
