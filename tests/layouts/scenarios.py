@@ -6,6 +6,7 @@ Starting ranks takes most of the time, so one launch runs every scenario of its 
 import random
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from statistics import fmean, pstdev
 
 import numpy as np
@@ -29,8 +30,15 @@ _jobs = []  # an engine that is collected would take the process group with it
 
 
 def compare(rig, recipe, groups, updates, metrics):
-    if rig.world.rank:
-        return None
+    return None if rig.world.rank else _judge(rig, recipe, groups, updates, metrics)
+
+
+def compare_later(rig, recipe, groups, holders=None):
+    """Makes a step. Every rank then has all that the oracle needs, so any may call it."""
+    return partial(_judge, rig, recipe, groups, *rig.step(groups, holders))
+
+
+def _judge(rig, recipe, groups, updates, metrics):
     folder, turns = rig.source.folder, rig.config.algorithm.mini_batches
     kept = plain.prepare(recipe, groups, oracle.load(folder, updates[0][0]), oracle.load(folder))
     errors, losses, norms = [], [], []
@@ -59,7 +67,7 @@ def gradients(placement, models, model, layout, algorithm):
         batches.append(awkward_groups(1))
     if algorithm in ("plain", "reference"):
         batches.append(awkward_groups(2)[1:2])  # too little for every replica
-    steps = [compare(rig, recipe, groups, *rig.step(groups)) for groups in batches]
+    steps = [compare_later(rig, recipe, groups) for groups in batches]
     shards = rig.trainer.policy.shards()
     ends = [
         getattr(shards.get(name), "data", None)
@@ -83,9 +91,7 @@ def splits(placement, models, model, layout, seed):
     config, recipe = ALGORITHMS[generator.choice(sorted(ALGORITHMS))]
     rig = Rig(placement, models / model, layout, config, budget=generator.choice([1, 20, 37, 64, 1000]))
     groups = awkward_groups(seed)
-    return compare(
-        rig, recipe, groups, *rig.step(groups, generator.choices(range(placement.size), k=len(groups)))
-    )
+    return compare_later(rig, recipe, groups, generator.choices(range(placement.size), k=len(groups)))
 
 
 def nothing_to_train(placement, models, model, layout):
