@@ -13,11 +13,11 @@ from megarl.platform.device import wait_for_device
 # The makers' dense BF16 rates. The first pattern that matches counts.
 _TFLOPS = {
     "A100|A800": 312,
-    "H100 PCIe": 756,
+    "H100 PCIe|H800 PCIe": 756,
     "H100 NVL|H200 NVL": 835,
     "H100|H200|GH200|H800": 989,
-    "GB200": 2500,
-    "B200": 2250,
+    "GB200|GB300": 2500,
+    "B200|B300": 2250,
     "L40S": 362,
 }
 _TRIAL_SIZE, _TRIAL_SECONDS = {"cpu": 512, "cuda": 4096}, 0.05
