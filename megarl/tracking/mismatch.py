@@ -7,7 +7,7 @@ from megarl.config.schema import RunConfig
 MISMATCH = "mismatch/logprob_abs_mean"
 _CAUSES = """\
   - The policy is collapsing, which magnifies rounding. Look at grad_norm and entropy; lower optimizer.lr.
-  - A mixture of experts routes differently in the two. Try algorithm.sampler_correction=truncate.
+  - A mixture of experts routes differently in the two. If reward still rises, raise the limit.
   - If it is there from step 1, they read the model's config.json differently, or a kernel is wrong. Try
     rollout.engine=transformers, model.dtype=float32 and other choices in the kernels section.
   - If it grows from step 2, the engine keeps old weights. Check that vLLM is the version that megarl pins."""
