@@ -94,13 +94,14 @@ def test_a_run_that_is_going(run):
     write(run / "samples.jsonl", [], tail='{"step": 1, "ro')
     write(run / "eval.jsonl", [{"step": 0, "pass@1": 0.25, "pass@1/low": 0.1, "pass@1/high": None}])
     assert Page(write_report(run)).readings("Held-out pass rate") == {"step 0": ["25% (10% to 25%)"]}
-    steps = [{"step": 1, "grad_norm": None, "loss": None}, {"step": 2, "grad_norm": 3}, {"step": 3}]
+    steps = [{"step": 1, "grad_norm": None, "loss": None}, {"step": 2, "grad_norm": 3}]
+    steps.append({"step": 3, "timestamp": 1.8e9})
     write(run / "metrics.jsonl", steps, tail='{"step": 4, "gr')
     write(run / "samples.jsonl", [group(1, [None, -1])], tail='{"step": 2, "ro')
     page = Page(write_report(run))
     assert page.readings("Gradient norm") == {"step 1": ["none"], "step 2": ["3"], "step 3": ["none"]}
     assert "Not finished step 3 of" in page.text
-    assert "1 not finite" in page.text
+    assert "1 not finite" in page.text and "timestamp" not in page.text
     assert page.texts(".//article/header/b") == ["Reward -1", "Reward none"]
     assert [path.name for path in run.glob("report*")] == ["report.html"]
 
@@ -128,7 +129,7 @@ def test_a_long_run_is_thinned_and_keeps_its_spike(run):
     write(
         run / "metrics.jsonl", ({"step": n, "grad_norm": 951 if n == 4321 else 1} for n in range(1, 10_001))
     )
-    write(run / "samples.jsonl", (group(n, range(10), f"start{'<' * 5000}end") for n in range(1, 31)))
+    write(run / "samples.jsonl", (group(n, range(10), "<" * 4000) for n in range(1, 31)))
     page = Page(path := write_report(run))
     readings = page.readings("Gradient norm")
     assert len(readings) == 200
@@ -137,7 +138,6 @@ def test_a_long_run_is_thinned_and_keeps_its_spike(run):
     assert (len(steps), steps[0], steps[-1]) == (12, "Step 1", "Step 30")
     rewards = page.texts(".//article/header/b")
     assert (len(rewards), rewards[0], rewards[7]) == (12 * 8, "Reward 9", "Reward 0")
-    assert re.fullmatch(r"start<+ \[… 1,008 characters left out …\] <+end", page.texts(".//article/pre")[0])
     assert path.stat().st_size < 4e6
 
 

@@ -20,7 +20,7 @@ class Point(NamedTuple):
 class Log:
     def __init__(self, records: Sequence[dict[str, Any]]) -> None:
         self._records = records
-        self.names = sorted(set().union(*records) - {"step"})
+        self.names = sorted(set().union(*records) - {"step", "timestamp"})
         self.steps: list[int] = [record["step"] for record in records]
         size = math.ceil(len(records) / MOST_POINTS) or 1
         self._chunks = [records[start : start + size] for start in range(0, len(records), size)]

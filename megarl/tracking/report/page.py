@@ -12,9 +12,10 @@ from jinja2 import Environment, FileSystemLoader
 
 from megarl.errors import UserError
 from megarl.runtime.run_folder import RunFolder
+from megarl.tracking.parameters import public_config
 from megarl.tracking.report import figures
 from megarl.tracking.report.log import Log
-from megarl.tracking.report.samples import read_samples, shorten
+from megarl.tracking.report.samples import read_samples
 from megarl.tracking.report.scales import duration, number
 
 _ASSETS = Path(__file__).with_name("assets")
@@ -70,7 +71,6 @@ def _environment() -> Environment:
     environment.filters |= {
         "number": number,
         "duration": duration,
-        "shorten": shorten,
         "yaml": lambda value: yaml.safe_dump(value, sort_keys=False, allow_unicode=True),
         "sha256": lambda text: b64encode(sha256(text.encode()).digest()).decode(),
     }
@@ -87,7 +87,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         isinstance(config.get(section), dict) for section in ("model", "algorithm", "rollout", "run")
     ):
         raise UserError(f"{path} is not the config that a run writes. Give the folder of a training run.")
-    return config
+    return public_config(config)
 
 
 def _read_log(folder: RunFolder, name: str) -> Log:

@@ -9,8 +9,6 @@ from megarl.errors import UserError
 
 MOST_GROUPS = 12
 MOST_ROLLOUTS = 8
-MOST_CHARACTERS = 4000
-_SLACK = 100  # a text that the run has shortened already keeps its own note of what is missing
 
 
 def read_samples(path: Path) -> list[dict[str, Any]]:
@@ -26,12 +24,6 @@ def read_samples(path: Path) -> list[dict[str, Any]]:
         return [group | {"shown": _best_to_worst(group["rollouts"])} for group in groups]
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} has a line that is not a sample group. Mend or remove it.") from None
-
-
-def shorten(text: str) -> str:
-    """Keeps both ends, since the answer usually comes last."""
-    half, extra = MOST_CHARACTERS // 2, len(text) - MOST_CHARACTERS
-    return f"{text[:half]}\n[… {extra:,} characters left out …]\n{text[-half:]}" if extra > _SLACK else text
 
 
 def _best_to_worst(rollouts: list[dict[str, Any]]) -> list[dict[str, Any]]:
