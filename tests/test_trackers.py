@@ -12,6 +12,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from megarl.commands.report import write_report
 from megarl.config.reader import read_config
 from megarl.config.schema import Config
 from megarl.config.tracking import TrackingConfig
@@ -215,17 +216,19 @@ def test_mlflow_takes_every_name_and_keeps_them_apart(names):
     assert len(set(map(mlflow_name, names))) == len(names)
 
 
-def test_parameters_hold_no_secret(tmp_path, monkeypatch):
+def test_parameters_and_the_report_hold_no_secret(tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGE_TOKEN", "sesame-3")
     options = {
         "apiKey": "sesame",
+        "judge_key": "sesame",
+        "auth": {"me": "sesame"},
         "urls": ["http://me:sesame@judge/", "http://judge/?sig=sesame"],
         "turns": 2,
     }
     options |= {"header": "Bearer sesame-3", "flag": "--env=HF_TOKEN=sesame"}
     begun(tmp_path, rollout={"pipeline_options": options}, slurm={"setup": "wandb login sesame"})
     parameters = read_parameters(tmp_path / "config.yaml")
-    assert "sesame" not in str(parameters)
+    assert "sesame" not in str(parameters) + write_report(tmp_path).read_text()
     assert (parameters["rollout.pipeline_options.turns"], parameters["rollout.max_new_tokens"]) == (2, 256)
 
 
