@@ -2,47 +2,32 @@
 
 import gzip
 import json
+import os
 import socket
 import subprocess
 import sys
 import threading
-import time
 from collections import defaultdict
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
-import psutil
 
 QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false", "WANDB_MODE": "offline"}
 QUIET |= {"MLFLOW_MODEL_CATALOG_URI": ""}  # which its server would fetch
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
-
-
 @contextmanager
-def mlflow_server(folder, port):
-    """Yields a function that waits until it listens."""
-    command = ["env", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false", sys.executable, "-m", "mlflow", "server"]
-    command += [f"--backend-store-uri=sqlite:///{folder}/mlflow.db", f"--port={port}", "--workers=1"]
-    server = subprocess.Popen([*command, "--host=127.0.0.1"], cwd=folder)
-
-    def wait():
-        deadline = time.monotonic() + 120
-        while time.monotonic() < deadline and server.poll() is None:
-            with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                return
-            time.sleep(0.2)
-        raise TimeoutError("MLflow's server did not start")
-
+def mlflow_server(folder):
+    """What `mlflow server` would start. Yields its address at once: requests wait until it is up."""
+    stores = {"FILE_STORE": f"sqlite:///{folder}/mlflow.db", "ARTIFACT_ROOT": f"{folder}/artifacts"}
+    environment = os.environ | {f"_MLFLOW_SERVER_{name}": place for name, place in stores.items()}
+    with socket.create_server(("127.0.0.1", 0)) as port:
+        command = [sys.executable, "-m", "uvicorn", f"--fd={port.fileno()}", "mlflow.server.fastapi_app:app"]
+        server = subprocess.Popen(command, cwd=folder, env=environment, pass_fds=[port.fileno()])
+        address = f"http://127.0.0.1:{port.getsockname()[1]}"
     try:
-        yield wait
+        yield address
     finally:
-        for process in [*psutil.Process(server.pid).children(recursive=True), server]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        server.kill()
         server.wait()
 
 

@@ -24,7 +24,6 @@ from megarl.tracking.parameters import read_parameters
 from megarl.tracking.trackers import Trackers, catch_up, check_trackers
 from tests.local_trackers import (
     QUIET,
-    free_port,
     in_mlflow,
     in_tensorboard,
     in_wandb,
@@ -91,17 +90,16 @@ def assert_same(actual, expected, values_of=lambda name: True):
 
 @pytest.mark.slow
 def test_every_step_arrives_once_after_an_exception_sigterm_and_a_clean_end(tmp_path, monkeypatch):
-    folder, port = tmp_path / "run", free_port()
-    uri = f"http://127.0.0.1:{port}"
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri.replace("//", "//user:open-sesame@"))
+    folder = tmp_path / "run"
     monkeypatch.setenv("WANDB_API_KEY", "open-sesame".ljust(40, "0"))
-    with mlflow_server(tmp_path, port) as wait_for_server:
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "120")  # the server starts while the run does
+    with mlflow_server(tmp_path) as uri:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", uri.replace("//", "//user:open-sesame@"))
         train = ["train", write_config(tmp_path, steps=6), FILTER, "parallel.data=1", f"run.dir={folder}"]
         train += [
             "rollout.engine=transformers",
-            "tracking={mlflow: {experiment: e}, tensorboard: true, wandb: true}",
+            "tracking={mlflow: {experiment: e}, tensorboard: true, wandb: true, exit_seconds: 120}",
         ]
-        wait_for_server()
         # Step 3 is after the checkpoint, so the second start makes it again.
         for trouble, changes, status, steps, ending in [
             ("raise 0 4", [], 2, 3, "FAILED"),
