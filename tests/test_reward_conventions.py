@@ -200,3 +200,18 @@ def test_async_calls_overlap_up_to_the_limit_and_each_has_its_own_fate(grader_wi
 def test_a_file_that_ends_its_process_as_it_loads_is_the_users_error(grader_with):
     with pytest.raises(UserError, match="failed to load"):
         grader_with("import os\nos._exit(1)")
+
+
+def test_a_verl_function_with_other_names_may_also_take_any_keyword(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def score(a, text, b, info, **kwargs):\n    return len(text) * info['n']"
+    )
+    group = group_of("a", "bb", n=2, extra_info=None)
+    config = PythonRewardConfig(function=f"{tmp_path}/mine.py:score", signature="verl")
+    with closing(Grader([config], LOCAL, 1)) as grader:
+        assert rewards(grader, group) == [2, 4]
+    with (
+        closing(Grader([PythonRewardConfig(function=config.function)], LOCAL, 1)) as grader,
+        pytest.raises(UserError, match=r"With `signature: trl`, a function can have n, .*completions"),
+    ):
+        rewards(grader, group)

@@ -53,7 +53,7 @@ def verl_batch_calls(group: Group) -> list[Call]:
 
 
 def _verl_arguments(columns: dict[str, Any], rollout: Rollout) -> dict[str, Any]:
-    extra_info = columns.get("extra_info", columns) or {}
+    extra_info = columns if columns.get("extra_info") is None else columns["extra_info"] or {}
     if isinstance(extra_info, dict):
         # verl counts the prompt as a turn, and each insertion with the answer to it as two more.
         extra_info = {"num_turns": 2 + 2 * len(rollout.inserted), "rollout_reward_scores": {}} | extra_info

@@ -2,7 +2,8 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Container
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -33,8 +34,11 @@ class _Function:
                 function, self._options = function(**self._options), {}
             if not callable(function):
                 raise UserError("it takes no completions, and returns no function that does.")
-        self._function, self._names = function, inspect.signature(function).parameters.keys()
-        self._takes_any = _takes_any(function)
+        parameters = inspect.signature(function).parameters
+        self._function, self._names = function, parameters.keys()
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        has_other_names = not self._takes_any or _lacking(function, {*VERL_ORDER, *self._options})
+        self._by_position = has_other_names and "solution_str" not in self._names
         if not self._takes_any and (unknown := self._options.keys() - self._names):
             raise UserError(f"it has no parameter {', '.join(sorted(unknown))}. Take that out of `options`.")
         named: Signature = "verl_batch" if "solution_strs" in self._names else "trl"
@@ -48,10 +52,18 @@ class _Function:
         arguments, log, positional = dict(call.arguments), Log(len(call.lengths)), []
         if self.traits.signature == "trl":
             arguments |= {"log_metric": log.log_metric, "log_extra": log.log_extra}
-        elif self.traits.signature == "verl" and not (self._takes_any or "solution_str" in self._names):
+        elif self.traits.signature == "verl" and self._by_position:
             positional = [arguments.pop(name) for name in VERL_ORDER]
         wanted = {name: value for name, value in arguments.items() if self._takes_any or name in self._names}
-        return self._function(*positional, **wanted | self._options), log
+        try:
+            return self._function(*positional, **wanted | self._options), log
+        except TypeError as error:
+            if re.search("required .* argument|unexpected keyword", str(error)):
+                error.add_note(
+                    f"With `signature: {self.traits.signature}`, a function can have {', '.join(arguments)}. "
+                    "The reward's `options` give more, and its `signature` can be trl, verl or verl_batch."
+                )
+            raise
 
     def scores(self, call: Call, result: Any, log: Log) -> list[Score]:
         signature = self.traits.signature
@@ -62,8 +74,13 @@ class _Function:
         ]
 
 
-def _takes_any(function: Callable[..., Any]) -> bool:
-    return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(function).parameters.values())
+def _lacking(function: Callable[..., Any], given: Container[str]) -> bool:
+    """Whether it needs an argument that has another name."""
+    return any(
+        each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        for name, each in inspect.signature(function).parameters.items()
+        if name not in given
+    )
 
 
 def _is_factory(function: Callable[..., Any], options: dict[str, Any]) -> bool:
@@ -71,10 +88,8 @@ def _is_factory(function: Callable[..., Any], options: dict[str, Any]) -> bool:
     if inspect.isclass(function):
         return True
     parameters = inspect.signature(function).parameters
-    lacking = [
-        name for name, each in parameters.items() if each.default is each.empty and name not in options
-    ]
-    return not (_takes_any(function) or lacking or _COMPLETION_NAMES & parameters.keys())
+    is_open = any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters.values())
+    return not (is_open or _lacking(function, options) or _COMPLETION_NAMES & parameters.keys())
 
 
 # A worker serves one reward.
