@@ -9,6 +9,7 @@ import transformers
 
 from megarl.config.reader import read_overrides
 from megarl.config.schema import Config
+from megarl.data.columns import ground_truth
 from megarl.data.run_data import rewards_for
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import UserError
@@ -212,6 +213,23 @@ def test_columns_can_be_mapped_and_all_are_kept(read):
         read([row], columns={"query": "question"})
     with pytest.raises(UserError, match=r"Its columns are: Query\. data\.columns"):
         read([{"Query": "a"}], None)
+
+
+@pytest.mark.parametrize("name", ["answer", "ground_truth"])
+def test_a_mapped_column_wins_over_the_rows_own(read, name):
+    row = {"question": "a", "new": "b", "reward_model": {"ground_truth": "1"}, "meta": {"gold": "2"}}
+    result = read([row], ["math"], columns={"text": "new", name: "meta.gold"})
+    (task,) = result.tasks
+    assert (task.prompt[0]["content"][0], task.answer, ground_truth(task.columns)) == ("b", "2", "2")
+    assert len(result.messages) == 1
+    assert "`meta.glod`, but no row" in read([row], ["math"], columns={name: "meta.glod"}).messages[-1]
+
+
+def test_tests_in_an_unknown_form_are_not_taken_for_an_answer(read):
+    unknown = ['{"test_code": "f()"}', '["assert f()"]', "[{'a': 1}]", json.dumps('{"inputs": []}')]
+    answers = ["[1, 2]", "{1, 2}", "{\\pi}"]
+    result = read([{"prompt": "a", "ground_truth": each} for each in unknown + answers], None)
+    assert [task.answer for task in result.tasks] == answers and "Left out 4 of 7" in result.messages[1]
 
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.parquet"])

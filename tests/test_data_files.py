@@ -7,8 +7,10 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from megarl.checkpoints.identity import contents
 from megarl.config.data import DataConfig, Source
 from megarl.config.schema import Config
+from megarl.data import task_set
 from megarl.data.rows import read_rows
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import UserError
@@ -56,6 +58,22 @@ def test_what_pandas_writes_gives_the_same_tasks(read, expected, tmp_path):
         assert essence(read(tmp_path / name)) == expected, name
 
 
+def test_a_csv_that_pandas_made_of_parquet_gives_the_same_tasks(read, tmp_path):
+    chat = [{"role": "system", "content": "it's 'a' \\"}, {"role": "user", "content": 'array(1 2) "b"'}]
+    rows = [
+        {"prompt": chat, "answer": "1"},
+        {"question": "a", "test_list": ["assert f(1)", "assert f('a' 'b')"]},
+        {"question": "b", "input_output": {"inputs": [[1, -2], [3, 4]], "outputs": [5, 6], "fn_name": "f"}},
+    ]
+    pd.read_parquet(clean := saved(tmp_path / "rows.parquet", rows)).to_csv(tmp_path / "rows.csv")
+    assert essence(read(tmp_path / "rows.csv")) == essence(read(clean)) and len(read(clean).tasks) == 3
+
+
+def test_nan_is_a_gap_in_any_column(read, expected, tmp_path):
+    rows = pd.DataFrame(ROWS).assign(ground_truth=float("nan"), chat_template_kwargs=float("nan"))
+    assert essence(read(saved(tmp_path / "rows.jsonl", rows.to_dict("records")))) == expected
+
+
 def test_globs_and_lists_are_numbered_through_their_files(read, expected, tmp_path):
     first, second = saved(tmp_path / "p-1.csv", ROWS[:2]), saved(tmp_path / "p-2.parquet", ROWS[2:])
     for source in (tmp_path / "p-*", [str(first), {"path": str(second)}]):
@@ -91,6 +109,12 @@ def test_hugging_face_data_sets_are_read_from_disk(read, expected, tmp_path, mon
     features = datasets.Features(prompt=datasets.List(datasets.Json()), answer=datasets.Json())
     datasets.Dataset.from_list(mixed, features).save_to_disk(tmp_path / "mixed")
     assert [row.columns for row in read_rows(str(tmp_path / "mixed"))] == mixed
+    with pytest.raises(UserError, match="leave out `split`"):
+        read({"path": str(tmp_path / "mixed"), "split": "train[:1]"})
+
+    monkeypatch.setattr(task_set, "LARGE_ROWS", 1)
+    first, second = (contents(read(repo | {"split": f"train[{n}:{n + 2}]"}).data.train) for n in (0, 2))
+    assert first != second
 
 
 def test_a_name_is_told_from_a_mistyped_path(tmp_path, monkeypatch):
@@ -122,6 +146,7 @@ def test_csv_as_people_save_it(read, tmp_path, content):
         ("a.csv", b'question,answer\na,1\n"b,2\nc,3\n', "a.csv, line 3: unexpected end"),
         ("a.csv", b"question,answer,answer\na,1,2\n", "two columns are named `answer`"),
         ("a.csv", b"question,answer\n\n,1\n", "a.csv, line 3: the row needs"),
+        ("a.csv", b"prompt,answer\n[{'role': 'user',1\n", "line 2: `prompt` must be"),
         ("a.csv", b"question;answer\na;1,005\nb;0,125\n", "line 3: the answer 0,125 may have a decimal"),
         ("a.csv", "question\né".encode("cp1252"), "save as CSV UTF-8"),
         ("a.json", b'[{"prompt": "a"},\n {"prompt" "b"}]', "a.json, line 2, column 12"),

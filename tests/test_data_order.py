@@ -120,13 +120,18 @@ def test_the_odd_rows_of_a_large_source_are_found_at_the_start(tokenizer, tmp_pa
         read_data(tokenizer, saved(tmp_path / name, rows), None)
 
 
-def test_a_large_source_is_unpacked_once_and_known_by_its_content(tokenizer, tmp_path, all_are_large):
+def test_a_large_source_is_unpacked_once_and_known_by_its_content(
+    tokenizer, tmp_path, all_are_large, monkeypatch
+):
     def known(name, last):
         return contents(
             read_data(tokenizer, saved(tmp_path / name, [{"prompt": "a"}] * 20 + [last])).data.train
         )
 
-    assert known("one.jsonl", {"prompt": "b"}) == known("moved.jsonl", {"prompt": "b"})
+    alone = known("one.jsonl", {"prompt": "b"})
+    assert not list(tmp_path.glob("megarl-*"))  # so a process that is killed leaves nothing
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "a")
+    assert alone == known("one.jsonl", {"prompt": "b"}) == known("moved.jsonl", {"prompt": "b"})
     (copy,) = tmp_path.glob("megarl-*")
     whole = copy.read_bytes()
     copy.write_bytes(bytes(8) + whole[8:50])  # as a killed rank leaves it

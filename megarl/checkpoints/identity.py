@@ -62,6 +62,8 @@ def contents(sets: Sequence[TaskSet]) -> list[Task | str]:
         if each.is_large:
             usable = each.numbers if each.is_vetted else len(each.numbers)
             parts.append(json.dumps([each.first, [file.digest for file in each.rows.files], usable]))
+            if "[" in (split := each.rows.source.split or ""):  # all slices of a split have the same files
+                parts.append(split)
         else:
             parts += each.tried.values()
         if weight := each.rows.source.weight:

@@ -81,7 +81,11 @@ def read_run_data(config: Config, context: int, tokenizer: Tokenizer, say: Calla
     held_out = [Rows(source, measured, ("test", "validation")) for source in data.eval_sources]
     _check_settings(data, [name for rows in train + held_out for name in rows.names], tokenizer, say)
     train_sets, section = read(train, "rollout", True), "eval" if config.eval.max_new_tokens else "rollout"
-    return RunData(train_sets, [read([rows], section, False)[0] for rows in held_out], is_format_1)
+    eval_sets = [read([rows], section, False)[0] for rows in held_out]
+    for ours, theirs in data.columns.items():
+        if train_sets and all(theirs in each.unseen for each in train_sets + eval_sets):
+            say(f"Warning: data.columns.{ours} is `{theirs}`, but no row that was tried has a value there.")
+    return RunData(train_sets, eval_sets, is_format_1)
 
 
 def name_sets(by_source: Mapping[str, list[Task]]) -> HeldOut:

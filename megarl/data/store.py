@@ -18,6 +18,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from megarl.data.readers.blocks import Block, PlacedRows
 from megarl.errors import UserError
+from megarl.runtime.placement import under_torchrun
 from megarl.runtime.pulse import PULSE
 
 _MOST_BYTES_IN_MEMORY = 1 << 20
@@ -99,6 +100,8 @@ def _shared_copy(key: str, blocks: Iterable[Block]) -> int:
         if os.fstat(descriptor).st_uid != os.getuid():  # it will be unpickled
             raise UserError(f"{path} belongs to another user. {advice}")
         _named_copies.add(path)
+        if not under_torchrun():  # no other rank will look for it
+            unname_copies()
         with PULSE.waiting():
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         try:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from megarl.data.code_sets import UnusableRow
+from megarl.data.columns import has_column
 from megarl.data.light_task import LightTask
 from megarl.data.rows import Rows
 from megarl.data.tasks import TaskMaker
@@ -34,6 +35,7 @@ class TaskSet:
         self.tried: dict[int, Task] = {}  # those that were tried at the start, by number
         self.examples: dict[tuple[object, ...], Task] = {}  # one of each kind
         self.having: Counter[str] = Counter()  # how many of the tried have a suite, an answer and so on
+        self.unseen = set(maker.data.columns.values())  # mapped columns that none of the tried has
         self._left_out: set[int] = set()
         self._reasons: dict[str, list[int]] = {}
         self.longest = maker.max_prompt_tokens  # no prompt that it gives has more tokens
@@ -82,6 +84,7 @@ class TaskSet:
             kind = (str(task.columns.get("data_source")), not task.suite, not task.answer)
             self.having.update(part for part in ("suite", "answer", "given_ids") if getattr(task, part))
             self.having["text_prompt"] += isinstance(task.prompt, str)
+            self.unseen = {theirs for theirs in self.unseen if not has_column(task.columns, theirs)}
             if self.rows.size > _MOST_BYTES_HELD:
                 task = LightTask(task, self._maker, self.rows, position)
             self.tried[number] = task

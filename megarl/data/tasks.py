@@ -1,6 +1,6 @@
 """Turns a row into a task."""
 
-import math
+import re
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from megarl.config.data import DataConfig
 from megarl.data.code_sets import CodeProblem, UnusableRow, code_problem, problem_in_test_fields
-from megarl.data.columns import STATEMENT_COLUMNS, ground_truth, with_known_names
+from megarl.data.columns import STATEMENT_COLUMNS, ground_truth, is_gap, with_known_names
 from megarl.data.store import Row
 from megarl.records import Messages, Task
 from megarl.rewards.answers import boxed, final_answer
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from megarl.data.tokenizer import Tokenizer
 
 _ASK_FOR_BOX = "\n\nPut your final answer in \\boxed{}."
+# An object or a list of strings, such as tests in a form that megarl does not know.
+_STRUCTURE = re.compile(r"""\s*"?[\[{][\s{\\]*["']""")
 _WANTED = {"code": "tests (such as `test_list` or `input_output`)", "math": "`answer`"}
 
 
@@ -80,12 +82,15 @@ class TaskMaker:
 
     def _answer(self, columns: dict[str, Any]) -> str | None:
         """`answer` may be the bare answer, a number, or a worked solution that ends in it."""
-        stored = columns["answer"] if "answer" in self.data.columns and not self.is_format_1 else None
-        stored = ground_truth(columns) if stored is None else stored
-        if not isinstance(stored, str | int | float | Decimal | None):
+        if not isinstance(
+            stored := ground_truth(columns, self.is_format_1), str | int | float | Decimal | None
+        ):
             raise UnusableRow("its answer is neither text nor a number")
-        if not self.is_format_1 and (stored := _as_text(stored)) is None:
-            return boxed(str(columns.get("solution"))) or None
+        if not self.is_format_1:
+            if not (stored := _as_text(stored)):
+                return boxed(str(columns.get("solution"))) or None
+            if _STRUCTURE.match(stored) and stored != columns.get("answer"):
+                raise UnusableRow("its ground truth is a list or an object, and no known form of tests")
         return None if stored is None else final_answer(str(stored)) or str(stored).strip() or None
 
     def _prompt(self, columns: dict[str, Any], problem: CodeProblem | None, request: str) -> Any:
@@ -115,7 +120,7 @@ class TaskMaker:
             raise ValueError("`prompt` must be text, or a list of messages with text in `role` and `content`")
         if not is_chat or self.is_format_1:
             return {}
-        if not isinstance(own := columns.get("chat_template_kwargs") or {}, dict):
+        if not isinstance(own := _as_text(columns.get("chat_template_kwargs")) or {}, dict):
             raise ValueError("`chat_template_kwargs` must be an object")
         return {name: value for name, value in own.items() if value is not None}
 
@@ -123,7 +128,7 @@ class TaskMaker:
 def _as_text(value: Any) -> Any:
     """A number as it would be written. pandas writes NaN for a gap, and 3.0 for 3 in a column with gaps."""
     if isinstance(value, float):
-        return None if math.isnan(value) else format(Decimal(repr(value)), "f").removesuffix(".0")
+        return None if is_gap(value) else format(Decimal(repr(value)), "f").removesuffix(".0")
     return format(Decimal(value), "f") if type(value) in (int, Decimal) else value
 
 

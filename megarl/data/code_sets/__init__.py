@@ -13,6 +13,7 @@ from megarl.data.code_sets.fields import CodeProblem, Row, UnusableRow
 from megarl.data.code_sets.ground_truths import with_test_fields
 from megarl.data.code_sets.references import reference_solution
 from megarl.data.code_sets.terms import cpu_seconds, memory_mb, weights
+from megarl.data.columns import is_gap
 
 __all__ = ["CodeProblem", "UnusableRow", "code_problem", "problem_in_test_fields", "reference_solution"]
 
@@ -31,7 +32,7 @@ _SHAPES = {
 def code_problem(row: Row) -> CodeProblem | None:
     """None if the row has no tests, in fields of their own or in its ground truth."""
     # Some writers of Parquet store a missing object as one whose fields are all null.
-    row = {name: value for name, value in row.items() if not _is_hollow(value)}
+    row = {name: value for name, value in row.items() if not (is_gap(value) or _is_hollow(value))}
     if problem := problem_in_test_fields(row):
         return problem
     if (problem := problem_in_test_fields(with_test_fields(row))) and problem.suite.kind != "stdio":

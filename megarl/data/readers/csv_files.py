@@ -20,6 +20,10 @@ _TEXT_COLUMNS = {*STATEMENT_COLUMNS, "answer", "ground_truth", "solution", "comp
 _MESSAGES = re.compile(r"""\[\s*\{.*["']role["']""", re.DOTALL)
 # 12,5 and 1.234,5, but not 1,234.
 _DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+([.\s]\d{3})*,\d+")
+# pandas prints a list that came from Parquet as numpy does: ['a' 'b'], or array(['a', 'b'], dtype=object).
+_ARRAY_PART = re.compile(
+    r"""array(?=\()|,\s*dtype=[^()]*|('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\w.)\]}])(\s++(?=-?[\w'"{\[]))?"""
+)
 _QUOTE = "Put a cell that holds a separator, a quote or a line break in quotes, and double its own quotes."
 
 
@@ -90,6 +94,9 @@ def _value(cell: str, column: str) -> Any:
         with suppress(ValueError, RecursionError):
             return json.loads(text)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            text = _ARRAY_PART.sub(lambda part: (part[1] or "") + ("," if part[2] else ""), text)
             if isinstance(value := ast.literal_eval(ast.parse(text, FOREIGN_CODE, "eval")), list | dict):
                 return value
+        if column == "prompt":
+            return []  # which is refused. As text, these broken messages would be completed
     return cell

@@ -16,8 +16,10 @@ def open_data_set(source: Source, usual_splits: tuple[str, ...]) -> Any:
         raise UserError(f"{what}: reading it needs `pip install 'megarl[datasets]'`.") from None
     datasets.disable_progress_bars()
     folder = data_path(source.path)
+    if (is_one_split := (folder / "state.json").exists()) and source.split:
+        raise UserError(f"{source.path} was saved with no splits, so leave out `split`.")
     try:
-        if any((folder / name).exists() for name in ("state.json", "dataset_dict.json")):
+        if is_one_split or (folder / "dataset_dict.json").exists():
             found = datasets.load_from_disk(folder)
         else:
             found = datasets.load_dataset(str(folder), source.config, split=source.split)
