@@ -19,6 +19,7 @@ import torch.distributed as dist
 from megarl.config.kernels import KernelsConfig
 from megarl.platform.softmax import TorchSoftmax
 from megarl.platform.stack import choose_stack
+from tools.gpu.attention import rope_is_torchs
 from tools.gpu.common import TOLERANCE, peak_bytes, require_close
 from tools.gpu.head import random_problem
 
@@ -69,6 +70,7 @@ def run_rank(rank, folder):
         problems = [small(9000, uses=uses) for uses in [("logprobs",), ("logprobs", "entropy")]]
         results["peaks"] = [peak_bytes(p.backward_pass(triton), CPU) for p in problems]
     else:
+        results["rope"] = [rope_is_torchs(dtype, CPU) for dtype in TOLERANCE]  # it raises if it is not
         poisoned = small(30)
         poisoned.weight[3, 0] = torch.nan
         results["poisoned"] = poisoned.fused(triton, CHUNK_ROWS)
@@ -117,15 +119,20 @@ def test_the_entropy_takes_no_more_memory(ranks):
     assert with_entropy <= 1.1 * without
 
 
+def test_tritons_rope_is_torchs(ranks):
+    assert len(ranks[2]["rope"]) == 2
+
+
 def test_a_nan_logit_is_not_hidden(ranks):
     assert all(values.isnan().all() for values in ranks[2]["poisoned"].values())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_the_kernels_compile_for_an_h100_as_the_head_calls_them(dtype, monkeypatch, tmp_path):
+def test_the_kernels_compile_for_an_h100_as_they_are_called(dtype, monkeypatch, tmp_path):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
+    from megarl.platform.rope_triton import rotate_with_triton
     from megarl.platform.softmax_triton import TritonSoftmax
 
     h100 = SimpleNamespace(
@@ -141,7 +148,8 @@ def test_the_kernels_compile_for_an_h100_as_the_head_calls_them(dtype, monkeypat
     )
     rows = torch.arange(2)
     TritonSoftmax(torch.zeros(2, 151936), 1).gradient(torch.ones(2), None, (rows, rows, torch.ones(2)), dtype)
-    assert [kernel.name for kernel in compiled] == ["row_sums", "write_gradient"]
+    rotate_with_triton(torch.zeros(2, 16, 128, dtype=dtype), *torch.zeros(2, 2, 1, 64))
+    assert [kernel.name for kernel in compiled] == ["row_sums", "write_gradient", "turn_heads"]
     for kernel in compiled:
         assert kernel.asm["cubin"] and ".target sm_90" in kernel.asm["ptx"]
         assert "ld.global.v4" in kernel.asm["ptx"]  # 16 bytes at a time

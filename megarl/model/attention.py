@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from megarl.batching.packing import Segments
-from megarl.model.rope import Rotate, Turns
+from megarl.model.rope import Rotation, Turns
+from megarl.platform.kernels import Rotate
 
 type Attend = Callable[[Tensor, Tensor, Tensor, Segments], Tensor]
 
@@ -88,8 +89,8 @@ class TreeAttention(torch.nn.Module):
         """Shapes are [tokens, 1, heads, width]."""
         ranks, segments, turns = self._context.size(), packed_seq_params.segments, packed_seq_params.turns
         assert segments is not None and turns is not None
-        query, key = (self._by_heads(self._rotate(tensor.squeeze(1), *turns)) for tensor in (query, key))
-        value = self._by_heads(value.squeeze(1))
+        query, key = (Rotation.apply(tensor.squeeze(1), turns, self._rotate) for tensor in (query, key))
+        query, key, value = map(self._by_heads, (query, key, value.squeeze(1)))
         out = tree_attention(query, key, value, segments, self._attend)
         if ranks > 1:
             out = all_to_all(self._context, out).unflatten(0, (ranks, -1)).transpose(0, 1)

@@ -9,13 +9,11 @@ import torch.nn.functional as F
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
 from megatron.core.transformer import TransformerConfig
-from torch import Tensor
 
 from megarl.config.parallel import ParallelConfig
 from megarl.model.attention import TreeAttention
-from megarl.model.rope import rotate
 from megarl.platform.stack import Stack
-from megarl.platform.weight_gradients import stand_in_for_apex
+from megarl.platform.weight_gradients import prepare_fusion
 from megarl.runtime.world import World
 from megarl.weights.architectures import ARCHITECTURES
 from megarl.weights.source import SourceModel
@@ -43,19 +41,9 @@ def plain_name(name: str) -> str:
 class _Norm(torch.nn.RMSNorm):
     """Megatron's plain norm refuses sequence parallelism, which only needs its gradient summed."""
 
-    def __init__(
-        self, stack: Stack, config: TransformerConfig, hidden_size: int, eps: float, **unused: Any
-    ) -> None:
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **unused: Any) -> None:
         super().__init__(hidden_size, eps=eps)
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
-        self._normalise = stack.fused(_normalise)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._normalise(x.reshape(-1, x.shape[-1]), self.weight, self.eps).view(x.shape)
-
-
-def _normalise(rows: Tensor, weight: Tensor, eps: float | None) -> Tensor:
-    return F.rms_norm(rows, weight.shape, weight, eps)
 
 
 def transformer_config(source: SourceModel, parallel: ParallelConfig, stack: Stack) -> TransformerConfig:
@@ -93,7 +81,7 @@ def transformer_config(source: SourceModel, parallel: ParallelConfig, stack: Sta
         # Stops Megatron from averaging over micro-batches and replicas. The loss has its own denominators.
         calculate_per_token_loss=True,
         transformer_impl="transformer_engine" if has_engine else "local",
-        bias_activation_fusion=has_engine or stack.compiles,
+        bias_activation_fusion=has_engine or stack.triton,
         moe_grouped_gemm=has_engine,
         moe_permute_fusion=has_engine,
         gradient_accumulation_fusion=True,
@@ -104,15 +92,12 @@ def transformer_config(source: SourceModel, parallel: ParallelConfig, stack: Sta
 
 def block_spec(config: TransformerConfig, chunk: int | None, world: World, stack: Stack) -> Any:
     block = get_gpt_decoder_block_spec(config, stack.transformer_engine, "RMSNorm", vp_stage=chunk)
-    if not stack.apex:
-        stand_in_for_apex()
-    holders, norm = [block], partial(_Norm, stack)
+    prepare_fusion(stack)
+    holders = [block]
     for layer in block.layer_specs:
         attention = layer.submodules.self_attention.submodules
-        attention.core_attention = partial(
-            TreeAttention, stack.attend, stack.fused(rotate), world.context_group
-        )
+        attention.core_attention = partial(TreeAttention, stack.attend, stack.rotate, world.context_group)
         holders += [layer.submodules, attention]
     for holder in holders:
-        vars(holder).update({name: norm for name, part in vars(holder).items() if part is WrappedTorchNorm})
+        vars(holder).update({name: _Norm for name, part in vars(holder).items() if part is WrappedTorchNorm})
     return block

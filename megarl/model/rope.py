@@ -1,15 +1,16 @@
 """Rotary position embeddings by each token's depth in the tree. Megatron's own count along the packed row."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from megarl.platform.kernels import Rotate
+
 
 class Turns(NamedTuple):
-    """Made once for all layers. Each is FP32, and [tokens, 1, half a head's width]."""
+    """Made once for all layers."""
 
     cos: Tensor
     sin: Tensor
@@ -27,10 +28,14 @@ def rope_frequencies(config: Any) -> Tensor:
     return 1.0 / rope["rope_theta"] ** (torch.arange(0, config.head_dim, 2) / config.head_dim)
 
 
-def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`heads` is [tokens, heads, width]. It is rounded once, at the end."""
-    first, second = heads.float().chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+class Rotation(torch.autograd.Function):
+    """A rotation's gradient is turned back by the same angles, so no activation is saved."""
 
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, turns: Turns, rotate: Rotate) -> Tensor:
+        ctx.turns, ctx.rotate = turns, rotate
+        return rotate(heads, turns.cos, turns.sin)
 
-type Rotate = Callable[[Tensor, Tensor, Tensor], Tensor]
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.rotate(grad, ctx.turns.cos, -ctx.turns.sin), None, None

@@ -1,6 +1,6 @@
 """The operations whose best form depends on the device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
@@ -10,6 +10,8 @@ from torch import Tensor
 _CPU_VOCABULARY_BLOCK = 2048  # rows of the head that stay in cache once widened to FP32
 _ROWS_WORTH_WIDENING = 3
 _FEW_ROWS = 128  # up to here, MKL is about twice as fast with the weight on the left
+
+type Rotate = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @contextmanager
@@ -82,6 +84,12 @@ def widen_bf16_products_on_cpu() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     library.impl("mm", product, "CPU")
     return library
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE on [tokens, heads, width], rounded once. The others are FP32, and [tokens, 1, half the width]."""
+    first, second = heads.float().chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
 
 
 def sample_rows(logits: Tensor, uniforms: Tensor) -> Tensor:

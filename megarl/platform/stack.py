@@ -3,11 +3,11 @@
 import os
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -15,6 +15,7 @@ from megarl.config.kernels import KernelsConfig
 from megarl.errors import UserError
 from megarl.platform import attention_kernels
 from megarl.platform.attention_kernels import Attend
+from megarl.platform.kernels import Rotate, rotate
 from megarl.platform.softmax import LocalSoftmax, TorchSoftmax
 
 _AMPERE = 8  # a generation is the major number of the compute capability
@@ -28,17 +29,8 @@ class Stack:
     apex: bool  # whether its fusion of the weight gradient's matmul and accumulation is to be used
     description: str
     unchosen: tuple[str, ...]  # the modules of the libraries that are not to be used
-    compiles: bool  # whether Triton can build kernels for a GPU
-
-    def fused[F: Callable[..., Any]](self, function: F) -> F:
-        """For a few operations in a row on a number of tokens that varies."""
-        return cast(F, _compiled(function)) if self.compiles else function
-
-
-@cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    # Timing several versions of a kernel would choose another order of sums on another day.
-    return torch.compile(function, options={"deterministic": True})
+    triton: bool  # whether the layers may use Triton's kernels, as the head does
+    rotate: Rotate
 
 
 @dataclass(frozen=True)
@@ -99,8 +91,11 @@ def choose_stack(config: KernelsConfig, device: torch.device, dtype: torch.dtype
     if not flash or flash.title == _LIBRARIES["flash3"].title:
         unchosen.append("flash_attn")  # the package of versions 2 and 4
     softmax = head.entry if head else TorchSoftmax
-    compiles = bool(head) and device.type == "cuda"
-    return Stack(attend, softmax, bool(layers), bool(apex), description, tuple(unchosen), compiles)
+    turn: Rotate = rotate
+    if head:
+        from megarl.platform.rope_triton import rotate_with_triton as turn
+    triton = bool(head) and device.type == "cuda"  # Megatron's kernels do not run under the interpreter
+    return Stack(attend, softmax, bool(layers), bool(apex), description, tuple(unchosen), triton, turn)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """TRL's GRPO trainer, and a plain transformers pass, on a CPU. Each runs in a process of its own.
 
-Both get what megarl does for a CPU: its vLLM stand-ins, its allocator settings and its fast BF16 products.
+Both get megarl's allocator settings, and TRL its vLLM stand-ins.
 """
 
 import json
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from megarl.platform.device import claim_device
+from megarl.platform.kernels import cpu_lacks_bf16
 from megarl.platform.vllm_options import prepare_vllm
 from tools.bench.shapes import MODEL, SHAPES, Shape, noise, prompt_rows
 
@@ -24,6 +25,10 @@ type Times = list[dict[str, float]]
 def sequences_at_a_time(shape: Shape) -> int:
     fitting = MICRO_BATCH_TOKENS // (shape.prompt_tokens + shape.new_tokens)
     return 2 ** (fitting.bit_length() - 1)
+
+
+def weights_dtype(dtype: str) -> str:
+    return "float32" if dtype == "autocast" else dtype
 
 
 def trl(shape: Shape, dtype: str, steps: int, folder: Path) -> Times:
@@ -67,8 +72,8 @@ def trl(shape: Shape, dtype: str, steps: int, folder: Path) -> Times:
         gradient_accumulation_steps=rollouts // at_a_time,
         max_completion_length=shape.new_tokens,
         generation_kwargs={"ignore_eos": True},
-        model_init_kwargs={"dtype": dtype},
-        bf16=dtype == "bfloat16",
+        model_init_kwargs={"dtype": weights_dtype(dtype)},
+        bf16=dtype != "float32",
         gradient_checkpointing=False,
         pad_to_multiple_of=None,
         use_vllm=True,
@@ -88,13 +93,14 @@ def plain(shape: Shape, dtype: str, steps: int, folder: Path) -> Times:
     """Forward and backward passes alone, with logits only where a new token is predicted."""
     from transformers import AutoModelForCausalLM
 
-    model, times = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype), []
+    model, times = AutoModelForCausalLM.from_pretrained(MODEL, dtype=weights_dtype(dtype)), []
     length = shape.prompt_tokens + shape.new_tokens
     sequences = torch.randint(model.config.vocab_size, (shape.prompts * shape.samples, length))
     for _ in range(steps):
         start = time.perf_counter()
         for ids in sequences.split(sequences_at_a_time(shape)):
-            logits = model(ids[:, :-1], logits_to_keep=shape.new_tokens, use_cache=False).logits
+            with torch.autocast("cpu", enabled=dtype == "autocast"):
+                logits = model(ids[:, :-1], logits_to_keep=shape.new_tokens, use_cache=False).logits
             targets = ids[:, shape.prompt_tokens :].flatten()
             torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets).backward()
         times.append({"step": time.perf_counter() - start, "generate": 0.0})
@@ -104,6 +110,8 @@ def plain(shape: Shape, dtype: str, steps: int, folder: Path) -> Times:
 if __name__ == "__main__":
     system, shape_name, dtype_name, step_count, place = sys.argv[1:]
     claim_device(0)
+    if dtype_name == "auto":
+        dtype_name = "float32" if cpu_lacks_bf16() else "bfloat16"
     result = {"trl": trl, "plain": plain}[system](
         SHAPES[shape_name], dtype_name, int(step_count), Path(place)
     )

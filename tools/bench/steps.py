@@ -2,7 +2,8 @@
 
     python -m tools.bench.steps [--shapes code ...] [--systems megarl trl plain] [--steps N]
 
-It needs the `benchmark` extra. Each figure is that of the fastest step.
+It needs the `benchmark` extra. Each figure is that of the fastest step. The peers train in BF16, or in FP32
+on a CPU that lacks BF16, where that is far faster for them.
 """
 
 import argparse
@@ -51,7 +52,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
     parser.add_argument("--steps", type=int, default=2)
-    parser.add_argument("--peer-dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--peer-dtype", choices=["auto", "bfloat16", "autocast", "float32"], default="auto")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for megarl")
     options = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

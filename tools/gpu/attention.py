@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megarl.batching.packing import Segments
 from megarl.platform.attention_kernels import Attend
+from megarl.platform.kernels import rotate
 from tools.gpu.common import (
     TOLERANCE,
     Checks,
@@ -31,7 +32,7 @@ LONG_BRANCH = (16384, 32768)
 def checks(device: torch.device) -> Checks:
     kernels = [("torch", torch.float32)]
     kernels += [(name, torch.bfloat16) for name in ("torch", "flash2", "flash3", "flash4")]
-    return {
+    return {f"RoPE in {name_of(dtype)}": partial(rope_is_torchs, dtype, device) for dtype in TOLERANCE} | {
         f"{name} in {name_of(dtype)}{suffix}": partial(check, name, dtype, device)
         for name, dtype in kernels
         for suffix, check in [("", _is_right), (", long", _needs_no_square)]
@@ -73,6 +74,17 @@ def _is_right(name: str, dtype: torch.dtype, device: torch.device) -> str:
     tensors, segments = random_inputs(BRANCHES, dtype, device)
     expected = there_and_back(plain_attention, [tensor.double() for tensor in tensors], segments)
     return require_close(there_and_back(attend, tensors, segments), expected, TOLERANCE[dtype])
+
+
+def rope_is_torchs(dtype: torch.dtype, device: torch.device) -> str:
+    """On sizes that are no powers of two: a view of a wider row, as keys are, and a transposed gradient."""
+    torch.manual_seed(0)
+    angles, wide = torch.randn(5, 1, 12, device=device), torch.randn(5, 3, 72, device=device).to(dtype)
+    views = {"keys": wide[..., 24:48], "gradient": wide[..., :24].mT.contiguous().mT}
+    turns, fused = (angles.cos(), angles.sin()), stack_with(device, dtype, head="triton").rotate
+    expected = {name: rotate(heads.float(), *turns).double() for name, heads in views.items()}
+    actual = {name: fused(heads, *turns) for name, heads in views.items()}
+    return require_close(actual, expected, TOLERANCE[dtype])
 
 
 def _needs_no_square(name: str, dtype: torch.dtype, device: torch.device) -> str:
