@@ -130,6 +130,16 @@ def test_ctrl_c_ends_the_command_and_then_reaches_the_script():
     assert not descendants[0].is_running()
 
 
+def test_numpys_numbers_serve_and_a_dict_of_splits_is_refused():
+    import datasets
+    import numpy as np
+
+    assert "#SBATCH --nodes=3" in megarl.submit(MINIMAL, slurm={"nodes": np.int64(3)}, dry_run=True)
+    splits = datasets.DatasetDict(train=datasets.Dataset.from_list([{"prompt": "a"}]))
+    with pytest.raises(megarl.UserError, match=r"data\.train has the splits train\. Give one"):
+        megarl.train(MINIMAL, data={"train": splits})
+
+
 def test_report_returns_its_page_and_convert_refuses_a_full_folder():
     stored = Path(__file__).parent / "stored" / "version-1"
     assert "<html" in megarl.report(stored / "run", "-page.html").read_text()

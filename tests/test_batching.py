@@ -130,6 +130,13 @@ def test_the_plan_keeps_its_promises(groups, replicas, stages, budget, interleav
         assert tokens(members) > budget or any(members <= set(batch) for batch in batches)
 
 
+def test_micro_batches_stay_near_what_is_enough_but_no_group_is_split_for_that():
+    samples = [sample_of(group, [group] * 10, [last] * 9) for group in range(3) for last in (1, 2)]
+    summaries = list(summarise(samples).values())
+    assert plan_step(summaries, Flops(1, 0, 0), 1, ParallelConfig()) == [[[0, 1, 2, 3, 4, 5]]]
+    assert plan_step(summaries, Flops(1, 0, 0), 1, ParallelConfig(), enough=20) == [[[0, 1], [2, 3], [4, 5]]]
+
+
 def test_replicas_are_balanced_by_cost_and_not_by_count():
     summaries = summarise(
         [sample_of(number, [1] * length, [2]) for number, length in enumerate([30, 10, 10, 10])]

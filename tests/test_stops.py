@@ -12,10 +12,10 @@ from megarl.runtime.stops import stop_time
 
 LISTEN = """
 import os, signal, time
-from megarl.runtime.placement import allow_many_sockets
+from megarl.runtime.placement import allow_many_files
 from megarl.runtime.pulse import PULSE
 from megarl.runtime.stops import listen_for_stops
-allow_many_sockets()
+allow_many_files()
 held = [os.dup(0) for _ in range(1100)]  # as the sockets of a large job
 listen_for_stops(300)
 time.sleep(0.1)

@@ -193,10 +193,8 @@ def test_two_jobs_cannot_share_a_folder(tmp_path):
     ("overrides", "message"),
     [
         (["run.stps=1"], "Unknown config key run.stps. Did you mean run.steps?"),
-        (
-            ["parallel.data=2", "data.train=absent"],
-            "Cannot read the data file absent: No such file or directory.",
-        ),
+        (["data.train=absent"], "Cannot read the data file absent: No such file or directory."),
+        (["parallel.data=2", "data.train=*.absent"], "No file matches *.absent."),  # which both ranks find
     ],
 )
 def test_a_mistake_is_one_message_and_status_2(config, tmp_path, overrides, message):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from numbers import Integral, Real
 from os import PathLike, fspath
 from typing import Any, Literal
 
@@ -41,11 +42,17 @@ def _plain(value: Any, key: tuple[str, ...], store: Callable[[Rows, str], str]) 
     """As YAML would have it."""
     if key[:2] in (("data", "train"), ("data", "eval")) and are_rows(value):
         return store(value, "-".join(key[1:]))
+    if key[:2] in (("data", "train"), ("data", "eval")) and hasattr(value, "column_names"):
+        raise UserError(f"{'.'.join(key)} has the splits {', '.join(value)}. Give one of them.")
     if key == ("rewards",) and value is not None:
         value = list(map(_reward, value if isinstance(value, list | tuple) else [value]))
     match value:
         case None | str() | int() | float():
             return value
+        case Integral():  # NumPy's, as a sweep has them
+            return int(value)
+        case Real():
+            return float(value)
         case PathLike():
             return fspath(value)
         case Mapping():

@@ -11,6 +11,7 @@ from torch import Tensor
 from megarl.batching.packing import MicroBatch, pack, unpack
 from megarl.batching.plan import Flops, plan_step, summarise
 from megarl.config.parallel import ParallelConfig
+from megarl.platform.device import tokens_that_saturate
 from megarl.records import Sample
 from megarl.runtime.world import World
 
@@ -38,7 +39,7 @@ class Batcher:
         summarised = summarise(samples)
         by_rank = world.gather(list(summarised.values()))
         summaries = [summary for of_rank in by_rank for summary in of_rank]
-        plan = plan_step(summaries, self.flops, world.replicas, config)
+        plan = plan_step(summaries, self.flops, world.replicas, config, tokens_that_saturate(world.device))
         first = [0, *accumulate(map(len, by_rank))][world.rank]
         own = {
             index: (samples[place], (world.rank, place))

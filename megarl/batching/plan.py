@@ -65,7 +65,14 @@ def summarise(samples: Sequence[Sample]) -> dict[int, Summary]:
     return summaries
 
 
-def plan_step(summaries: Sequence[Summary], flops: Flops, replicas: int, layout: ParallelConfig) -> Plan:
+def plan_step(
+    summaries: Sequence[Summary],
+    flops: Flops,
+    replicas: int,
+    layout: ParallelConfig,
+    enough: float = math.inf,
+) -> Plan:
+    """Beyond `enough` tokens, a micro-batch would take more memory and be no faster."""
     budget, multiple = layout.micro_batch_tokens, layout.pipeline if layout.interleave > 1 else 1
     # With only one round, Megatron's interleaved stages deadlock in telling each other their shapes.
     fewest = 2 * layout.pipeline if layout.interleave > 1 else 1
@@ -76,7 +83,8 @@ def plan_step(summaries: Sequence[Summary], flops: Flops, replicas: int, layout:
 
     shares = _balance(sorted(_trees(summaries, flops, budget), key=lambda tree: -tree.flops), replicas)
     # As few as the budget allows, but enough to keep each pipeline stage busy.
-    aims = [max(math.ceil(sum(tree.tokens for tree in share) / budget), layout.pipeline) for share in shares]
+    size = min(budget, enough)
+    aims = [max(math.ceil(sum(tree.tokens for tree in share) / size), layout.pipeline) for share in shares]
     plan = [_micro_batches(share, count, budget) for share, count in zip(shares, allowed(aims), strict=True)]
     counts = allowed([len(batches) for batches in plan])
     return [

@@ -7,6 +7,7 @@ from megarl.commands.rank import prepare_device, watch_rank
 from megarl.config.parallel import ParallelConfig
 from megarl.config.reader import read_config
 from megarl.config.schema import Config
+from megarl.data.rows import check_files
 from megarl.runtime.placement import Placement, read_placement, under_torchrun
 from megarl.runtime.stops import exit_on_signals
 from megarl.tracking.terminal import Terminal, take_terminal
@@ -15,6 +16,7 @@ from megarl.tracking.terminal import Terminal, take_terminal
 def run_evaluation(source: str, overrides: Sequence[str]) -> int:
     """Returns the exit status."""
     config, placement = without_trainer(read_config(source, overrides, needs="eval")), read_placement()
+    check_files(config.data)
     if not under_torchrun():
         from megarl.runtime.launcher import launch, process_count
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from megarl.commands.rank import prepare_device, watch_rank
 from megarl.config.reader import read_config
 from megarl.config.schema import Config
+from megarl.data.rows import check_files
 from megarl.errors import UserError
 from megarl.runtime.placement import Placement, read_placement, under_torchrun
 from megarl.runtime.pulse import StoppedError
@@ -26,6 +27,7 @@ def run_training(source: str, overrides: Sequence[str]) -> int:
             )
             catch_up(config.tracking, folder.path, print)
         return 0
+    check_files(config.data)
     check_trackers(config.tracking)
     if not under_torchrun():
         from megarl.runtime.launcher import launch, process_count

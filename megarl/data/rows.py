@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 
-from megarl.config.data import Source
+from megarl.config.data import DataConfig, Source
 from megarl.config.packaged import data_path
 from megarl.data.columns import ground_truth
 from megarl.data.readers.blocks import Block, in_blocks
@@ -18,9 +18,16 @@ from megarl.data.readers.json_files import json_rows
 from megarl.data.store import Row, StoredRows
 from megarl.errors import UserError
 
-__all__ = ["Row", "Rows", "ground_truth", "read_rows"]
+__all__ = ["Row", "Rows", "check_files", "ground_truth", "read_rows"]
 
 _FORMATS = "megarl reads .jsonl, .json, .csv and .tsv in UTF-8, each also as .gz, and .parquet."
+
+
+def check_files(data: DataConfig) -> None:
+    """Finds a mistyped path before the libraries have taken seconds to load."""
+    for name in data.files:
+        with _explaining(name):
+            Path(name).stat()
 
 
 class Rows:

@@ -18,7 +18,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from megarl.data.readers.blocks import Block, PlacedRows
 from megarl.errors import UserError
-from megarl.runtime.placement import under_torchrun
+from megarl.runtime.placement import allow_many_files, under_torchrun
 from megarl.runtime.pulse import PULSE
 
 _MOST_BYTES_IN_MEMORY = 1 << 20
@@ -95,6 +95,7 @@ def _shared_copy(key: str, blocks: Iterable[Block]) -> int:
     """The first rank to come writes it, and the others wait."""
     path = Path(tempfile.gettempdir()) / f"megarl-rows-{os.getuid()}-{key[:32]}"
     advice = "A large data file is unpacked there. Set TMPDIR to a folder with room."
+    allow_many_files()
     try:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         if os.fstat(descriptor).st_uid != os.getuid():  # it will be unpickled

@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
 from megatron.core.transformer import TransformerConfig
+from torch import Tensor
 
 from megarl.config.parallel import ParallelConfig
 from megarl.model.attention import TreeAttention
+from megarl.platform.kernels import lean_rms_norm
 from megarl.platform.stack import Stack
 from megarl.platform.weight_gradients import prepare_fusion
 from megarl.runtime.world import World
@@ -44,6 +46,9 @@ class _Norm(torch.nn.RMSNorm):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **unused: Any) -> None:
         super().__init__(hidden_size, eps=eps)
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+    def forward(self, x: Tensor) -> Tensor:
+        return lean_rms_norm(x, self.weight, self.eps)
 
 
 def transformer_config(source: SourceModel, parallel: ParallelConfig, stack: Stack) -> TransformerConfig:

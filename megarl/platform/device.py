@@ -59,6 +59,10 @@ def memory_beside_engine(device: torch.device, engine_fraction: float) -> float:
     return (1 - engine_fraction - GPU_RESERVE) * torch.cuda.get_device_properties(device).total_memory
 
 
+def tokens_that_saturate(device: torch.device) -> float:
+    return 2048 if device.type == "cpu" else math.inf
+
+
 def tensor_backend(device: torch.device) -> str:
     return "nccl" if device.type == "cuda" else "gloo"
 

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from functools import cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 _CPU_VOCABULARY_BLOCK = 2048  # rows of the head that stay in cache once widened to FP32
 _ROWS_WORTH_WIDENING = 3
@@ -84,6 +86,14 @@ def widen_bf16_products_on_cpu() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     library.impl("mm", product, "CPU")
     return library
+
+
+def lean_rms_norm(rows: Tensor, weight: Tensor, eps: float | None) -> Tensor:
+    """On a CPU, torch's norm would keep two FP32 copies of `rows` for its backward pass."""
+    arguments = rows, weight.shape, weight, eps
+    if rows.is_cpu and torch.is_grad_enabled():
+        return checkpoint(F.rms_norm, *arguments, use_reentrant=False, preserve_rng_state=False)
+    return F.rms_norm(*arguments)
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

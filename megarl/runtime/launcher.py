@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 from megarl.errors import UserError
 from megarl.platform.device import core_count, gpu_count
-from megarl.runtime.placement import allow_many_sockets
+from megarl.runtime.placement import allow_many_files
 from megarl.runtime.stops import STOP_SIGNALS
 
 
@@ -45,7 +45,7 @@ def torchrun(arguments: Sequence[str]) -> int:
     signal.signal(
         signal.SIGTSTP, signal.SIG_IGN
     )  # Ctrl-Z would halt the heartbeats' store, and not the ranks
-    allow_many_sockets()
+    allow_many_files()
     logging.disable(logging.CRITICAL)
     with TemporaryDirectory(prefix="megarl-") as scratch:
         try:

@@ -33,8 +33,8 @@ def read_placement() -> Placement:
     )
 
 
-def allow_many_sockets() -> None:
-    """Each gloo group has one for every peer, which the usual limit of 1,024 files would not allow."""
+def allow_many_files() -> None:
+    """The usual limit is 1,024. A gloo group has a socket for every peer, and data a file for every shard."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from megarl.config.parallel import ParallelConfig
 from megarl.platform.device import claim_device, tensor_backend
-from megarl.runtime.placement import Placement, allow_many_sockets
+from megarl.runtime.placement import Placement, allow_many_files
 from megarl.runtime.pulse import PULSE
 from megarl.runtime.store import job_store
 
@@ -133,7 +133,7 @@ def new_control_group() -> dist.ProcessGroup:
 
 @PULSE.waiting()
 def _connect(placement: Placement, device: torch.device) -> None:
-    allow_many_sockets()
+    allow_many_files()
     if placement.local_size == placement.size:
         # On one machine, nothing needs to listen on the network or to look up this host's address.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
