@@ -27,7 +27,6 @@ QWEN3_1_7B = {
 TINY = dict(zip(QWEN3_1_7B, (128, 32, 64, 2, 4, 2, 16), strict=True))
 WORKLOADS = {"cuda": (QWEN3_1_7B, Shape(4, 1024, 512, samples=16)), "cpu": (TINY, Shape(2, 16, 8, samples=4))}
 PEER_SEQUENCES = 8  # in one of its micro-batches, which then holds more tokens than one of megarl's
-BF16_PEAK = {"H100": 989e12, "H200": 989e12, "A100": 312e12}  # dense FLOP/s, from the data sheets
 
 
 def checks(device: torch.device) -> Checks:
@@ -67,28 +66,13 @@ def _measure(update: Callable[[], object], device: torch.device) -> tuple[float,
 
 def _megarl(device: torch.device) -> str:
     require_installed("megatron", "transformers")
-    from transformers import AutoConfig
+    from megarl.platform.gauges import peak_flops
 
-    from megarl.model.layout import forward_flops
-
-    folder = model_folder(device).name
-    update, model = (
-        partial(start_updates(folder, device), _groups(device)),
-        AutoConfig.from_pretrained(folder),
-    )
-    (milliseconds, measured), tokens = _measure(update, device), update()["tokens/computed"]
-    prompts, prompt_tokens, new_tokens, samples = WORKLOADS[device.type][1]
-    flops, length = forward_flops(model), prompt_tokens + new_tokens
-    pairs = prompts * (prompt_tokens**2 + samples * (length**2 - prompt_tokens**2)) / 2
-    forward = (
-        tokens * flops.token + pairs * flops.attended_pair + prompts * samples * new_tokens * flops.head_row
-    )
-    rate, name = (
-        3 * forward / milliseconds * 1000,
-        torch.cuda.get_device_name() if device.type == "cuda" else "",
-    )
-    shares = [f", {rate / peak:.0%} MFU" for kind, peak in BF16_PEAK.items() if kind in name]
-    return f"{measured}, {tokens} tokens, {rate / 1e12:.0f} TFLOP/s{''.join(shares)}"
+    update = partial(start_updates(model_folder(device).name, device), _groups(device))
+    (milliseconds, measured), metrics = _measure(update, device), update()
+    rate = metrics["flops"] / milliseconds * 1000
+    share = rate / peak_flops(device, torch.bfloat16)
+    return f"{measured}, {metrics['tokens/computed']} tokens, {rate / 1e12:.0f} TFLOP/s, {share:.0%} MFU"
 
 
 def _peer(device: torch.device) -> str:
