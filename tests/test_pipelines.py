@@ -279,3 +279,21 @@ def test_a_group_is_graded_while_the_next_is_sampled(folder, tmp_path):
             desk.start(Draw(number, Task(0, "", "a", [1], {}), 0), {})
         desk.advance(None)
         assert [wait().rollouts[0].reward for wait in desk.hand_in([0, 1])] == [1, 1]
+
+
+def test_a_program_runs_while_the_rest_of_its_group_is_sampled(folder, grader):
+    tokenizer, queue, deadline = Tokenizer(folder), [], time.monotonic() + 60
+    graded = grader.sandbox().graded
+    before = graded.total()
+
+    class LastFirst(Actor):
+        def step(self, requests):
+            queue.extend(requests)
+            assert time.monotonic() < deadline
+            return super().step([queue.pop()] if queue and (requests or graded.total() > before) else [])
+
+    engine = LastFirst(tokenizer, [code("x + x + 0"), code("x + 1 + 0")])
+    desk = Desk(Station(engine, tokenizer, Pipeline(RolloutConfig()), grader), Sampling(1, 1, None, 99), 2, 1)
+    desk.start(Draw(0, TaskMaker(tokenizer, 9999, 99, {"code"}).task(0, Row("line 1", ROW)), 0), {})
+    desk.advance(None)
+    assert [rollout.reward for rollout in desk.hand_in([0])[0]().rollouts] == [0, 1]

@@ -16,6 +16,8 @@ from megarl.rewards.signatures import TrainerState
 from megarl.runtime.placement import read_placement
 from megarl.sandbox import Pool, Share
 
+type Started = dict[str, Callable[[], list[Score]]]  # by reward
+
 
 class Grader:
     def __init__(
@@ -59,12 +61,23 @@ class Grader:
         self._pool = self._pool or Pool(*self._pool_terms)
         return self._pool
 
-    def submit(self, group: Group) -> Callable[[], Group]:
-        """Starts grading without blocking. The function that it returns waits, and fills in the rewards."""
-        waits = {name: reward.submit(group) for name, (_, reward) in self._rewards.items()}
+    def start(self, part: Group) -> Started:
+        """Runs some rollouts' programs ahead of their group, which may long wait for one more answer."""
+        rewards = self._rewards.items()
+        return {name: reward.submit(part) for name, (_, reward) in rewards if isinstance(reward, CodeReward)}
+
+    def submit(self, group: Group, parts: Sequence[Started] = ()) -> Callable[[], Group]:
+        """Starts grading without blocking. The function that it returns waits, and fills in the rewards.
+
+        `parts` is empty, or what `start` gave for all of the group's rollouts, in order.
+        """
+        waits = {
+            name: [part[name] for part in parts if name in part] or [reward.submit(group)]
+            for name, (_, reward) in self._rewards.items()
+        }
 
         def wait() -> Group:
-            by_reward = {name: wait_for_scores() for name, wait_for_scores in waits.items()}
+            by_reward = {name: [score for part in waits[name] for score in part()] for name in waits}
             for index, rollout in enumerate(group.rollouts):
                 self._combine(rollout, {name: scores[index] for name, scores in by_reward.items()})
             return group

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import NamedTuple
 
 from megarl.data.tokenizer import Tokenizer
@@ -13,7 +13,7 @@ from megarl.pipelines.episode import Episode, Means, derived_seed
 from megarl.pipelines.event_loop import event_loop
 from megarl.pipelines.loading import Pipeline
 from megarl.records import Completion, Draw, Group, Rollout
-from megarl.rewards.grader import Grader
+from megarl.rewards.grader import Grader, Started
 from megarl.rollout.engine import Engine, Request, Sampling
 from megarl.runtime.pulse import PULSE
 from megarl.tracking.tally import Tally
@@ -21,6 +21,7 @@ from megarl.tracking.tally import Tally
 # What has been sampled for a group. A pipeline cannot be saved, so after a resume it runs again, and is
 # given these for as long as it asks for the same.
 type Transcript = dict[str, Completion]
+type _Sample = asyncio.Task[tuple[list[Rollout], Started]]
 
 _NOTHING = Completion([], [], [], "")
 _IDLE_SECONDS = 0.005
@@ -39,7 +40,7 @@ class Station(NamedTuple):
 class _Work:
     draw: Draw
     transcript: Transcript
-    samples: list[asyncio.Task[list[Rollout]]] = field(default_factory=list)
+    samples: list[_Sample] = field(default_factory=list)
     graded: Callable[[], Group] | None = None
 
 
@@ -62,7 +63,7 @@ class Desk:
         self._unsent: list[_Call] = []
         self._sent: dict[int, _Call] = {}
         self._keys = count()
-        self._ended: list[tuple[_Work, asyncio.Task[list[Rollout]]]] = []
+        self._ended: list[tuple[_Work, _Sample]] = []
         self.unfinished = 0  # samples
 
     @property
@@ -76,10 +77,13 @@ class Desk:
         work = self._work[draw.number] = _Work(draw, transcript)
         limit = self._sampling.max_new_tokens
         means = Means(draw.task, tokenizer, limit, partial(self._complete, work), grader.sandbox)
+
+        async def sample(seed: int) -> tuple[list[Rollout], Started]:
+            rollouts = await pipeline.run(Episode(means, seed))
+            return rollouts, grader.start(Group(draw, rollouts))
+
         for index in range(self._samples):
-            work.samples.append(
-                task := event_loop().create_task(pipeline.run(Episode(means, draw.seed + index)))
-            )
+            work.samples.append(task := event_loop().create_task(sample(draw.seed + index)))
             task.add_done_callback(lambda task: self._ended.append((work, task)))
         self.unfinished += self._samples
 
@@ -139,8 +143,8 @@ class Desk:
             task.result()
             if not work.graded and all(sample.done() for sample in work.samples):
                 assert self._station.grader
-                rollouts = [rollout for sample in work.samples for rollout in sample.result()]
-                work.graded = self._station.grader.submit(Group(work.draw, rollouts))
+                rollouts, started = zip(*(sample.result() for sample in work.samples), strict=True)
+                work.graded = self._station.grader.submit(Group(work.draw, list(chain(*rollouts))), started)
 
     async def _complete(self, work: _Work, context: list[int], seed: int, limit: int) -> Completion:
         name = f"{seed}/{limit}/{hash(tuple(context))}"  # integers hash alike in every process
