@@ -137,6 +137,15 @@ def test_micro_batches_stay_near_what_is_enough_but_no_group_is_split_for_that()
     assert plan_step(summaries, Flops(1, 0, 0), 1, ParallelConfig(), enough=20) == [[[0, 1], [2, 3], [4, 5]]]
 
 
+def test_a_group_past_what_is_enough_is_split_only_if_its_prompt_is_short():
+    def plan(prompt):
+        samples = [sample_of(0, [0] * prompt, [first] * 51) for first in range(1, 5)]
+        return plan_step(list(summarise(samples).values()), Flops(1, 0, 0), 1, ParallelConfig(), enough=100)
+
+    assert plan(prompt=5) == [[[0, 1], [2, 3]]]
+    assert plan(prompt=50) == [[[0, 1, 2, 3]]]
+
+
 def test_replicas_are_balanced_by_cost_and_not_by_count():
     summaries = summarise(
         [sample_of(number, [1] * length, [2]) for number, length in enumerate([30, 10, 10, 10])]

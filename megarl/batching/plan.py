@@ -3,7 +3,8 @@
 The plan is a pure function of the summaries, so every rank derives the same one. It holds that:
 - each sample is in exactly one micro-batch;
 - a micro-batch is within the token budget, unless it is one sequence that is longer;
-- a group is split, and its prompt repeated, only where it is over the budget;
+- a group is split, and its prompt repeated, only where it is over the budget, or where it is past what is
+  enough for the device and the repeat costs little;
 - every replica has at least one micro-batch, which may be empty;
 - interleaved stages get two or more whole rounds of micro-batches;
 - replicas that share experts get equally many.
@@ -22,6 +23,8 @@ from megarl.records import Sample
 
 type Plan = list[list[list[int]]]  # replica -> micro-batch -> indices of summaries
 
+_CHEAP_REPEAT = 0.05  # of a tree's tokens
+
 
 class Summary(NamedTuple):
     """What every rank learns of every sample."""
@@ -39,6 +42,10 @@ class Flops:
     token: int
     attended_pair: int
     head_row: int
+
+    def of_branch(self, tokens: int, depth: int) -> int:
+        """For the last `tokens` of a sequence of `depth`, without the head."""
+        return tokens * self.token + (tokens * depth - tokens * (tokens - 1) // 2) * self.attended_pair
 
 
 @dataclass
@@ -81,7 +88,8 @@ def plan_step(
         counts = [max(counts)] * replicas if layout.expert > 1 else counts
         return [math.ceil(max(count, fewest) / multiple) * multiple for count in counts]
 
-    shares = _balance(sorted(_trees(summaries, flops, budget), key=lambda tree: -tree.flops), replicas)
+    trees = _trees(summaries, flops, budget, enough)
+    shares = _balance(sorted(trees, key=lambda tree: -tree.flops), replicas)
     # As few as the budget allows, but enough to keep each pipeline stage busy.
     size = min(budget, enough)
     aims = [max(math.ceil(sum(tree.tokens for tree in share) / size), layout.pipeline) for share in shares]
@@ -93,20 +101,18 @@ def plan_step(
     ]
 
 
-def _trees(summaries: Sequence[Summary], flops: Flops, budget: int) -> list[_Load]:
+def _trees(summaries: Sequence[Summary], flops: Flops, budget: int, enough: float) -> list[_Load]:
     trees: list[_Load] = []
-    group, room = None, 0
+    group, tree = None, _Load()
     for index, summary in enumerate(summaries):
-        shared = summary.shared
-        if summary.group != group or summary.inputs - shared > room:
-            trees.append(_Load())
-            group, shared = summary.group, 0
-        tree, new = trees[-1], summary.inputs - shared
+        new = summary.inputs - summary.shared
+        has_enough = tree.tokens >= enough and summary.shared <= _CHEAP_REPEAT * tree.tokens
+        if summary.group != group or new > max(budget - tree.tokens, 0) or has_enough:
+            trees.append(tree := _Load())
+            group, new = summary.group, summary.inputs
         tree.members.append(index)
         tree.tokens += new
-        tree.flops += new * flops.token + min(new, summary.trained) * flops.head_row
-        tree.flops += (summary.inputs**2 - shared**2) // 2 * flops.attended_pair
-        room = max(budget - tree.tokens, 0)
+        tree.flops += flops.of_branch(new, summary.inputs) + min(new, summary.trained) * flops.head_row
     return trees
 
 

@@ -13,7 +13,7 @@ from megarl.batching.packing import Targets
 from megarl.platform.kernels import add_product, fp32_logits
 from megarl.platform.softmax import LOWEST_LOG, LocalSoftmax, TorchSoftmax
 
-CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
+CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 27}
 
 type LossOfTokens = Callable[[Scores, slice], Tensor]
 

@@ -45,6 +45,13 @@ def _type_as_megatron_expects(tensor: torch.Tensor, *args: Any, **kwargs: Any) -
     return result
 
 
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """Megatron's work in place, so one rank has nothing to do. Gloo would copy the whole model twice."""
+    return lambda *tensors, group, **options: (
+        group.size() > 1 and collective(*tensors, group=group, **options)
+    )
+
+
 @cache
 def install() -> None:
     # Megatron takes its optimizer from these whenever it can import them, and they run only on GPUs.
@@ -54,6 +61,7 @@ def install() -> None:
     import megatron.core.models.gpt
     import megatron.core.optimizer
     import megatron.core.pipeline_parallel  # noqa: F401
+    from megatron.core.distributed import param_and_grad_buffer as buffers
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import token_dispatcher
 
@@ -80,5 +88,7 @@ def install() -> None:
     token_dispatcher.maybe_move_tensor_to_cpu = lambda tensor, as_numpy=False, record_stream=False: (
         tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
     )
+    buffers.dist_reduce_scatter_func = _unless_alone(buffers.dist_reduce_scatter_func)
+    buffers.dist_all_gather_func = _unless_alone(buffers.dist_all_gather_func)
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign]
     torch.Tensor.type = _type_as_megatron_expects  # type: ignore[method-assign,assignment]

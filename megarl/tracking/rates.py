@@ -11,9 +11,7 @@ def forward_cost(batches: Sequence[MicroBatch], flops: Flops) -> int:
     total = 0
     for batch in batches:
         if len(batch.targets.ids):
-            branches = zip(batch.segments.query_lengths, batch.segments.key_lengths, strict=True)
-            pairs = sum(queries * keys - queries * (queries - 1) // 2 for queries, keys in branches)
-            total += len(batch.ids) * flops.token + pairs * flops.attended_pair
+            total += sum(map(flops.of_branch, batch.segments.query_lengths, batch.segments.key_lengths))
             total += len(batch.targets.places) * flops.head_row
     return total
 
