@@ -11,11 +11,9 @@ from functools import partial
 from megarl.platform.device import claim_device
 from megarl.records import Group
 from tools.bench.shapes import MODEL, SHAPES
-from tools.bench.update import random_groups, start_updates
+from tools.bench.update import ANY_MODELS_IDS, random_groups, start_updates
 from tools.gpu.common import median_ms
 from tools.gpu.trainer import WORKLOADS, model_folder
-
-_ANY_MODELS_IDS = 30_000
 
 
 def with_rewards(group: Group, rewards: list[float]) -> Group:
@@ -28,8 +26,8 @@ def main() -> None:
     on_gpu = device.type == "cuda"
     shape = WORKLOADS["cuda"][1] if on_gpu else SHAPES["code"]._replace(prompts=2)
     update = start_updates(model_folder(device).name if on_gpu else MODEL, device)
-    groups = random_groups(shape, _ANY_MODELS_IDS)
-    apart = random_groups(shape._replace(prompts=shape.prompts * shape.samples, samples=1), _ANY_MODELS_IDS)
+    groups = random_groups(shape, ANY_MODELS_IDS)
+    apart = random_groups(shape._replace(prompts=shape.prompts * shape.samples, samples=1), ANY_MODELS_IDS)
     half_flat = [with_rewards(group, [1.0] * shape.samples) for group in groups[::2]] + groups[1::2]
     cases = {
         "as it is": partial(update, groups),
@@ -38,7 +36,7 @@ def main() -> None:
         "with the head's logits computed twice": partial(update, groups, policy_loss="sequence_clip"),
         "where half of the groups have equal rewards": partial(update, half_flat),
     }
-    update(random_groups(shape._replace(prompts=1, samples=2), _ANY_MODELS_IDS))  # makes Adam's state
+    update(random_groups(shape._replace(prompts=1, samples=2), ANY_MODELS_IDS))  # makes Adam's state
     first = None
     for name, work in cases.items():
         milliseconds = median_ms(work, device)

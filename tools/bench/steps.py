@@ -72,6 +72,9 @@ def main() -> None:
             elif own and system == "trl":
                 outside = (step - generate) / (own["time/step"] - own["time/generate"])
                 line += f"megarl is {step / own['time/step']:.2f}x, and {outside:.2f}x outside generation"
+                floor = own["time/train"] * own["throughput/mfu"]
+                line += f"; training at the ceiling would give {step / (own['time/generate'] + floor):.2f}x"
+                line += f" and {(step - generate) / floor:.2f}x"
             elif own:
                 line += f"megarl's trainer is {step / own['time/train']:.2f}x"
             print(line, flush=True)

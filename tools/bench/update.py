@@ -9,6 +9,8 @@ import torch
 from megarl.records import Draw, Group, Rollout, Task
 from tools.bench.shapes import Shape
 
+ANY_MODELS_IDS = 30_000
+
 
 def random_groups(shape: Shape, vocab_size: int) -> list[Group]:
     generator = random.Random(0)
@@ -20,8 +22,13 @@ def random_groups(shape: Shape, vocab_size: int) -> list[Group]:
         tokens = shape.new_tokens
         return Rollout(ids(tokens), [-12.0] * tokens, [0] * tokens, "length", reward=generator.random())
 
-    tasks = [Task(number, "", "", ids(shape.prompt_tokens), {}) for number in range(shape.prompts)]
-    return [Group(Draw(task.index, task, 0), [rollout() for _ in range(shape.samples)]) for task in tasks]
+    def group(number: int) -> Group:
+        rollouts = [rollout() for _ in range(shape.samples)]
+        # The given text is one of the rollouts, so that a cross-entropy term runs no more tokens.
+        task = Task(number, "", "", ids(shape.prompt_tokens), {}, given_ids=rollouts[0].completion_ids)
+        return Group(Draw(number, task, 0), rollouts)
+
+    return list(map(group, range(shape.prompts)))
 
 
 def start_updates(model: str, device: torch.device, **sections: Any) -> Callable[..., dict[str, float]]:
