@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from megarl.commands.rank import prepare_device, watch_rank
+from megarl.commands.rank import prepare_device, starting, watch_rank
 from megarl.config.parallel import ParallelConfig
 from megarl.config.reader import read_config
 from megarl.config.schema import Config
@@ -37,7 +37,7 @@ def without_trainer(config: Config) -> Config:
 
 def _run_rank(config: Config, placement: Placement, terminal: Terminal) -> None:
     with ExitStack() as cleanup:
-        with terminal.working_on("starting"):
+        with starting(terminal):
             watch = cleanup.enter_context(watch_rank(config, placement, terminal))
             prepare_device(config, placement)
             from megarl.evaluation.standalone import start_evaluator, write_evaluation

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -12,6 +13,22 @@ from megarl.tracking.terminal import Terminal
 
 if TYPE_CHECKING:
     from megarl.runtime.watch import Watch
+
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000
+
+
+@contextmanager
+def starting(terminal: Terminal) -> Iterator[None]:
+    """Millions of objects are made here to last. A full collection would spend a second on them."""
+    with terminal.working_on("starting"):
+        usual = gc.get_threshold()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        try:
+            yield
+        finally:
+            gc.set_threshold(*usual)
+        gc.collect()
+        gc.freeze()
 
 
 @contextmanager

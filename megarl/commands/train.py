@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
-from megarl.commands.rank import prepare_device, watch_rank
+from megarl.commands.rank import prepare_device, starting, watch_rank
 from megarl.config.reader import read_config
 from megarl.config.schema import Config
 from megarl.data.rows import check_files
@@ -43,7 +43,7 @@ def _run_rank(config: Config, placement: Placement, terminal: Terminal, folder: 
     is_first, status = placement.rank == 0, 0
     # The trackers close last, so that a failure is told before it waits for them.
     with closing(Trackers(config.tracking, terminal.say)) as trackers, ExitStack() as cleanup:
-        with terminal.working_on("starting"):
+        with starting(terminal):
             watch = cleanup.enter_context(watch_rank(config, placement, terminal))
             watch.before_hard_exit, checkpoint = trackers.close, None
             if is_first:

@@ -54,8 +54,8 @@ def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
 
 @cache
 def install() -> None:
-    # Megatron takes its optimizer from these whenever it can import them, and they run only on GPUs.
-    for package in ("transformer_engine", "apex", "amp_C"):
+    # These run only on GPUs. Megatron would take its optimizer from them, and FlashInfer loads for seconds.
+    for package in ("transformer_engine", "apex", "amp_C", "flashinfer"):
         sys.modules.setdefault(package, None)  # type: ignore[arg-type]
     # Only modules that are already loaded can be given the copy.
     import megatron.core.models.gpt

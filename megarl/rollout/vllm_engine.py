@@ -1,5 +1,6 @@
 """vLLM inside the trainer's process."""
 
+import gc
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -37,6 +38,7 @@ class VllmEngine:
             route_in_fp32(device)
         from vllm import LLM
 
+        gc.freeze()  # vLLM collects garbage several times as it starts, and the imports are not garbage
         try:
             self._llm = LLM(
                 str(source.folder),
