@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from megarl.errors import UserError
+from megarl.platform.gloo_cpu import share_polling_thread
 from megarl.platform.kernels import cpu_lacks_bf16, widen_bf16_products_on_cpu
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
@@ -30,6 +31,7 @@ def claim_device(local_rank: int) -> torch.device:
     from megarl.platform import megatron_cpu
 
     megatron_cpu.install()
+    share_polling_thread()
     # Megatron and vLLM compile small functions for GPUs. On a CPU that needs a compiler, and gains nothing.
     torch.compiler.set_stance("force_eager")
     if cpu_lacks_bf16():
