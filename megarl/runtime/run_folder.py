@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import yaml
 
@@ -33,6 +33,16 @@ _BY_STEP = ("rollouts", EVAL_SAMPLES)
 _LOGS = ("metrics.jsonl", "eval.jsonl", "samples.jsonl")
 _RECORDS = ("config.yaml", *_LOGS, *_BY_STEP)
 _OF_TRACKERS = ("trackers", "tensorboard", "wandb")
+
+
+def read_on(file: BinaryIO) -> list[dict[str, Any]]:
+    """The records up to a line that is still being written, or that a kill cut short."""
+    *lines, unfinished = file.read().split(b"\n")
+    file.seek(-len(unfinished), os.SEEK_CUR)
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except ValueError as error:
+        raise UserError(f"{file.name} has a line that is not JSON: {error}. Mend or remove it.") from None
 
 
 class RunFolder:
@@ -101,13 +111,10 @@ class RunFolder:
         return kept
 
     def read(self, name: str) -> list[dict[str, Any]]:
-        """A line that a kill cut short does not count."""
-        path = self.path / name
-        *lines, _ = (path.read_text() if path.exists() else "").split("\n")
-        try:
-            return [json.loads(line) for line in lines if line.strip()]
-        except ValueError as error:
-            raise UserError(f"{path} has a line that is not JSON: {error}. Mend or remove it.") from None
+        if not (path := self.path / name).exists():
+            return []
+        with path.open("rb") as file:
+            return read_on(file)
 
     def append(self, name: str, record: Mapping[str, float]) -> None:
         self.append_lines(name, [finite_or_null(record)])

@@ -5,7 +5,6 @@
 It prints a line for each problem.
 """
 
-import json
 import os
 import signal
 import sys
@@ -18,6 +17,7 @@ from textwrap import shorten
 from typing import BinaryIO
 
 from megarl.config.tracking import TrackingConfig
+from megarl.runtime.run_folder import read_on
 from megarl.runtime.stops import STOP_SIGNALS
 from megarl.tracking.clients import CLIENTS
 from megarl.tracking.clients.client import Run
@@ -42,9 +42,7 @@ class Records:
             if name not in self._files and (self._folder / name).exists():
                 self._files[name] = (self._folder / name).open("rb")
             if file := self._files.get(name):
-                *whole, unfinished = file.read().split(b"\n")
-                file.seek(-len(unfinished), os.SEEK_CUR)
-                for record in map(json.loads, filter(bytes.strip, whole)):
+                for record in read_on(file):
                     new.append(
                         Entry(prefix, record.pop("step"), record.pop("timestamp", time.time()), record)
                     )
