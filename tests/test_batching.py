@@ -130,7 +130,7 @@ def test_the_plan_keeps_its_promises(groups, replicas, stages, budget, interleav
         assert tokens(members) > budget or any(members <= set(batch) for batch in batches)
 
 
-def test_micro_batches_stay_near_what_is_enough_but_no_group_is_split_for_that():
+def test_micro_batches_stay_near_what_is_enough_and_a_long_prompt_is_not_repeated():
     samples = [sample_of(group, [group] * 10, [last] * 9) for group in range(3) for last in (1, 2)]
     summaries = list(summarise(samples).values())
     assert plan_step(summaries, Flops(1, 0, 0), 1, ParallelConfig()) == [[[0, 1, 2, 3, 4, 5]]]

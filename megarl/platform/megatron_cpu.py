@@ -46,7 +46,7 @@ def _type_as_megatron_expects(tensor: torch.Tensor, *args: Any, **kwargs: Any) -
 
 
 def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
-    """Megatron's work in place, so one rank has nothing to do. Gloo would copy the whole model twice."""
+    """Megatron's collectives are in place, so one rank has nothing to do. Gloo would copy the model."""
     return lambda *tensors, group, **options: (
         group.size() > 1 and collective(*tensors, group=group, **options)
     )

@@ -24,7 +24,9 @@ class CodeReward:
         if task.suite is None:
             return lambda: [Score(None)] * len(group.rollouts)
         waits = [
-            start_marking(self._pool, self._config, task.suite, rollout.text, task.continued_text)
+            start_marking(
+                self._pool, self._config, task.suite, rollout.text, task.continued_text, group.draw.number
+            )
             for rollout in group.rollouts
         ]
         return lambda: [_score(*wait()) for wait in waits]

@@ -5,6 +5,7 @@ import threading
 from collections import Counter, OrderedDict, deque
 from concurrent.futures import Future
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from megarl.sandbox.suite import Suite
 from megarl.sandbox.verdict import Status, Verdict
@@ -37,8 +38,11 @@ class Jobs:
         self._handed_back: deque[Job] = deque()
         self._unsettled: dict[bytes, Future[Verdict]] = {}
         self._cache: OrderedDict[bytes, Verdict] = OrderedDict()
+        self._in_groups: WeakValueDictionary[tuple[int, bytes], Future[Verdict]] = WeakValueDictionary()
 
-    def add(self, program: str | None, suite: Suite, all_tests: bool) -> Future[Verdict]:
+    def add(
+        self, program: str | None, suite: Suite, all_tests: bool, group: int | None = None
+    ) -> Future[Verdict]:
         future: Future[Verdict] = Future()
         # Several callers may share it, so none may cancel it.
         future.set_running_or_notify_cancel()
@@ -50,16 +54,21 @@ class Jobs:
         with self._changed:
             if self.closed.is_set():
                 raise PoolClosed
-            self._hits += key in self._cache or key in self._unsettled
+            shared = self._unsettled.get(key)
+            if group is not None:
+                shared = self._in_groups.get((group, key), shared)
+                self._in_groups[group, key] = shared or future
+            self._hits += bool(shared) or key in self._cache
+            if shared:
+                return shared
             if key in self._cache:
                 self._cache.move_to_end(key)
                 future.set_result(self._cache[key])
-                return future
-            if key not in self._unsettled:
+            else:
                 self._unsettled[key] = future
                 self._waiting.append(Job(key, program, suite, all_tests))
                 self._changed.notify()
-            return self._unsettled[key]
+            return future
 
     def take_hits(self) -> int:
         """How many programs shared an earlier one's verdict since the last call."""

@@ -10,10 +10,15 @@ from megarl.sandbox.verdict import Status, Verdict
 
 
 def start_marking(
-    pool: Pool, config: CodeRewardConfig, suite: Suite, completion: str, prompt: str = ""
+    pool: Pool,
+    config: CodeRewardConfig,
+    suite: Suite,
+    completion: str,
+    prompt: str = "",
+    group: int | None = None,
 ) -> Callable[[], tuple[float, Verdict]]:
     """Never blocks. The function that it returns waits. `prompt` is any text that the model continued."""
-    future = pool.submit(extract_program(completion, suite, prompt), suite, all_tests=config.partial_credit)
+    future = pool.submit(extract_program(completion, suite, prompt), suite, config.partial_credit, group)
     bonus = config.format_bonus if config.format_bonus and is_one_block(completion, prompt) else 0.0
 
     def wait() -> tuple[float, Verdict]:

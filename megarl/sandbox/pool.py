@@ -62,9 +62,14 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def submit(self, program: str | None, suite: Suite, all_tests: bool = False) -> Future[Verdict]:
-        """Never blocks. `all_tests` goes on after a failure. The future raises if workers keep failing."""
-        return self._jobs.add(program, suite, all_tests)
+    def submit(
+        self, program: str | None, suite: Suite, all_tests: bool = False, group: int | None = None
+    ) -> Future[Verdict]:
+        """Never blocks. `all_tests` goes on after a failure. The future raises if workers keep failing.
+
+        While its future is held, a program's copies in a `group` share even a timeout, so none gains by luck.
+        """
+        return self._jobs.add(program, suite, all_tests, group)
 
     def close(self) -> None:
         """Ends the workers at once. Unfinished futures raise RuntimeError."""

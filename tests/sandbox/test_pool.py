@@ -54,6 +54,14 @@ def test_the_cache_is_bounded_and_holds_no_timeouts(monkeypatch):
         assert pool.graded.total() == graded + 2
 
 
+def test_a_programs_copies_in_one_group_share_even_a_timeout():
+    with Pool(SandboxConfig(workers=1, cpu_seconds=0.2)) as pool:
+        first = pool.submit("while True: pass", ECHO, group=1)
+        assert first.result().status == "timeout"
+        assert pool.submit("while True: pass", ECHO, group=1) is first
+        assert pool.submit("while True: pass", ECHO, group=2) is not first
+
+
 @pytest.mark.slow
 def test_threads_get_their_own_verdicts_and_nothing_accumulates():
     before = descendants()

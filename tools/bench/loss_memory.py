@@ -13,8 +13,9 @@ import torch
 
 from megarl.model.head import Head
 from megarl.platform.device import claim_device
+from megarl.weights.source import open_path
 from tools.bench.shapes import MODEL, Shape
-from tools.bench.update import ANY_MODELS_IDS, random_groups, start_updates
+from tools.bench.update import random_groups, start_updates
 
 SHAPE = Shape(prompts=4, prompt_tokens=64, new_tokens=64)
 LOSSES: dict[str, dict[str, Any]] = {
@@ -42,8 +43,9 @@ def peaks(work: Callable[[], object], device: torch.device) -> tuple[int, int]:
 def two_updates(model: str, algorithm: dict[str, Any], device: torch.device) -> None:
     """The second has the optimizer's state beside its activations."""
     update = start_updates(model, device, algorithm=algorithm)
+    vocab_size = open_path(model).config.vocab_size
     for _ in range(2):
-        update(random_groups(SHAPE, ANY_MODELS_IDS), **algorithm)
+        update(random_groups(SHAPE, vocab_size), **algorithm)
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Where a CPU spends an update and a decoding step, on each shape: python -m tools.bench.profile
 
-The update is on about 2,048 tokens or one group. Decoding is on all prompts, half-way through their answers.
+Decoding is half-way through the answers. Attention includes the gathering of its keys.
 """
 
 import os
@@ -17,7 +17,7 @@ from tools.bench.update import ANY_MODELS_IDS, random_groups, start_updates
 
 _KINDS = {
     "matmuls": r"aten::(add)?mm",
-    "attention": "attention",
+    "attention": "attention|aten::index_select",
     "conversions and copies": "aten::copy_",
     "planning": "planning",
 }
@@ -46,8 +46,7 @@ def profile_updates(device: torch.device) -> None:
     update = start_updates(MODEL, device)
     update(random_groups(SHAPES["code"]._replace(prompts=1), ANY_MODELS_IDS))  # touches the memory
     for name, shape in SHAPES.items():
-        prompts = max(2048 // (shape.prompt_tokens + shape.samples * shape.new_tokens), 1)
-        groups = random_groups(shape._replace(prompts=prompts), ANY_MODELS_IDS)
+        groups = random_groups(shape, ANY_MODELS_IDS)
         print(f"update, {name}: {shares(partial(update, groups))}", flush=True)
 
 
