@@ -67,8 +67,6 @@ def start_job(
         stack = adopt_stack(config.kernels, world.device, source.dtype)
         say(_describe(config, world))
         say(f"Kernels: {stack.description}")
-        given = config.tracking.peak_tflops
-        peak = sum(world.gather(given * 1e12 if given else peak_flops(world.device, source.dtype)))
         sequences = (
             rollout.prompts_per_step * rollout.samples_per_prompt * (2 if rollout.max_staleness else 1)
         )
@@ -102,6 +100,9 @@ def start_job(
                 progress.carried, stream.draw, partial(read_transcript, checkpoint), progress.step
             )
             say(f"Resumed from {checkpoint}")
+        # Last, when the graders' workers have started and leave the cores free.
+        given = config.tracking.peak_tflops
+        peak = sum(world.gather(given * 1e12 if given else peak_flops(world.device, source.dtype)))
         handover.to_engine()
         yield Job(config, world, source, stream, handover, collector, evaluator, learner, identity, peak)
 
