@@ -15,6 +15,7 @@ from transformers import AutoConfig
 
 from megarl.config.schema import ModelConfig
 from megarl.errors import UserError
+from megarl.platform.hub_timeout import cap_hub_timeout
 from megarl.weights.architectures import ARCHITECTURES
 from megarl.weights.megatron_keys import places
 from megarl.weights.safetensors_reader import SafetensorsReader
@@ -114,6 +115,7 @@ def open_path(path: str, dtype: str | None = None) -> SourceModel:
 def _find(path: str, files: list[str]) -> Path:
     if (folder := Path(path).expanduser()).is_dir():
         return folder
+    cap_hub_timeout()
     try:
         return Path(snapshot_download(path, allow_patterns=files, ignore_patterns=_OTHER_FORMATS))
     except (OSError, ValueError) as error:

@@ -5,6 +5,7 @@ from typing import Any
 from megarl.config.data import Source
 from megarl.config.packaged import data_path
 from megarl.errors import UserError
+from megarl.platform.hub_timeout import cap_hub_timeout
 
 
 def open_data_set(source: Source, usual_splits: tuple[str, ...]) -> Any:
@@ -15,6 +16,7 @@ def open_data_set(source: Source, usual_splits: tuple[str, ...]) -> Any:
     except ImportError:
         raise UserError(f"{what}: reading it needs `pip install 'megarl[datasets]'`.") from None
     datasets.disable_progress_bars()
+    cap_hub_timeout()
     folder = data_path(source.path)
     if (is_one_split := (folder / "state.json").exists()) and source.split:
         raise UserError(f"{source.path} was saved with no splits, so leave out `split`.")
